@@ -1,0 +1,61 @@
+"""The two numerical regimes: formulas in float64, and real runs in the model's own dtype."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+MATMUL_PRECISION = "highest"
+
+
+def full_products() -> contextlib.AbstractContextManager[Any]:
+    """GPUs and TPUs otherwise round float32 products to about three digits."""
+    return jax.default_matmul_precision(MATMUL_PRECISION)
+
+
+def device_has_float64() -> bool:
+    return jax.default_backend() in ("cpu", "gpu")
+
+
+@contextlib.contextmanager
+def float64_scope() -> Iterator[None]:
+    """Where formulas run. Bring arrays in with `to_float64` and out with `to_numpy`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(True))
+        stack.enter_context(full_products())
+        if not device_has_float64():
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        yield
+
+
+def is_floating(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def to_float64(tree: Tree) -> Tree:
+    """Floating leaves as NumPy float64, which no device or scope can narrow."""
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf, np.float64) if is_floating(leaf) else leaf, tree
+    )
+
+
+def to_numpy(tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, tree
+    )
+
+
+def coarsest_dtype(*trees: Any) -> np.dtype:
+    """The least precise floating dtype among the leaves, or float64 if there is none."""
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(trees) if is_floating(leaf)}
+    return max(dtypes, key=epsilon, default=np.dtype(np.float64))
+
+
+def epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)

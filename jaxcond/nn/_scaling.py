@@ -1,0 +1,47 @@
+"""How a parameterization splits a layer's scale between stored values and the forward pass."""
+
+import dataclasses
+import math
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from .._validation import one_of, positive, random_key
+
+W_STD = math.sqrt(2)
+B_STD = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """A layer computes weight_gain·Wx + bias_gain·b, from W and b drawn with these deviations."""
+
+    weight_gain: float
+    weight_deviation: float
+    bias_gain: float
+    bias_deviation: float
+
+    @staticmethod
+    def of(parameterization: str, fan_in: int, w_std: float, b_std: float) -> "Scaling":
+        weight = positive("w_std", w_std, or_zero=True) / math.sqrt(fan_in)
+        bias = positive("b_std", b_std, or_zero=True)
+        if one_of("parameterization", parameterization, ("ntk", "standard")) == "ntk":
+            return Scaling(weight, 1.0, bias, 1.0)
+        return Scaling(1.0, weight, 1.0, bias)
+
+    def rescaled(self, stored: float, output: float) -> "Scaling":
+        """Parameters stored times `stored`, and the layer's function times `output`."""
+        return Scaling(
+            self.weight_gain * output / stored,
+            self.weight_deviation * stored,
+            self.bias_gain * output / stored,
+            self.bias_deviation * stored,
+        )
+
+    def draw(self, shape: tuple[int, ...], key: PRNGKeyArray) -> tuple[Array, Array | None]:
+        """A weight of `shape`, and one bias per leading entry unless the bias has no scale."""
+        weight_key, bias_key = jax.random.split(random_key(key))
+        weight = self.weight_deviation * jax.random.normal(weight_key, shape)
+        if self.bias_gain * self.bias_deviation == 0:
+            return weight, None
+        return weight, self.bias_deviation * jax.random.normal(bias_key, shape[:1])

@@ -1,0 +1,1 @@
+"""The neural tangent kernel, and where its prediction of training breaks."""

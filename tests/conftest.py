@@ -1,0 +1,28 @@
+import jax
+import matplotlib
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests' own reference answers need full float32 products on an accelerator too.
+jax.config.update("jax_default_matmul_precision", "highest")
+matplotlib.use("agg")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that XLA compiles during the test."""
+    seen = []
+
+    def listen(event, _duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
