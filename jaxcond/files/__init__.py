@@ -1,0 +1,7 @@
+"""Users' files: tables as people save them, arrays, and training examples from either."""
+
+from ._arrays import read_arrays
+from ._examples import Examples, read_examples
+from ._table import read_table
+
+__all__ = ["Examples", "read_arrays", "read_examples", "read_table"]

@@ -1,0 +1,219 @@
+"""Training examples from a table or an .npz."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import final
+
+import numpy as np
+from jaxtyping import Float, Real
+
+from .._errors import InputError
+from ._arrays import read_arrays
+from ._encoding import (
+    MOST_LEVELS,
+    Label,
+    encode_target,
+    looks_unique,
+    one_hot,
+    refuse_slips,
+    require_values,
+)
+from ._numbers import is_number
+from ._source import FilePath, listed, require_room, shown
+from ._table import Column, Table, load_table
+
+_ALWAYS_INDEX = re.compile(r"unnamed: ?0(\.\d+)*|id|#|row[ ._]?names?|\.\.\.1", re.IGNORECASE)
+_INDEX_IF_UNIQUE = re.compile(
+    r"(?i:index|idx|level_0|n[or]\.?|row([ ._]?(n[or]|num|number))?|.*[ ._-]id|id[ ._-].*)"
+    r"|.*[a-z]I[dD]"
+)
+_LEAST_COUNTED_ROWS = 10
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Inputs and targets, with a sentence in `notes` for each decision taken in reading them.
+
+    `x` is float64, unless an .npz holds integers. `features` names its columns, and is empty for
+    an .npz. `targets` names the file's target columns. `classes` labels the columns of a one-hot
+    `y`, and is None when `y` holds numbers.
+    """
+
+    x: Real[np.ndarray, "examples ..."]
+    y: Float[np.ndarray, "examples outputs"]
+    features: tuple[str, ...]
+    targets: tuple[str, ...]
+    classes: tuple[Label, ...] | None
+    notes: tuple[str, ...]
+
+
+def read_examples(
+    path: FilePath,
+    *,
+    target: Sequence[str] = (),
+    classes: bool | None = None,
+    decimal: str | None = None,
+) -> Examples:
+    """Read a table, of which `target` names the columns to predict, or an .npz of `x` and `y`.
+
+    A single target of text, or of a few distinct whole numbers, is read as class labels unless
+    `classes` says otherwise. Index columns and constant columns are dropped, and text columns
+    with a few levels are one-hot encoded. Nothing is standardised.
+    """
+    target = [target] if isinstance(target, str) else [str(name) for name in target]
+    if Path(path).suffix.lower() in (".npz", ".npy"):
+        examples = _from_arrays(path, target, classes)
+    else:
+        examples = _from_table(path, load_table(path, decimal=decimal), target, classes)
+    if examples.classes is not None and len(examples.classes) == 1:
+        raise InputError(
+            f"{path}: the target is {listed(examples.classes)} in every example. Choose another "
+            "`--target`, or pass `--no-classes` if it is a number."
+        )
+    return examples
+
+
+def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | None) -> Examples:
+    targets = _find_targets(path, table, names)
+    notes = list(table.notes)
+    target_names = tuple(column.name for column in targets)
+    if len(targets) == 1:
+        y, labels, note = encode_target(
+            targets[0].values, target_names[0], classes, targets[0].fault
+        )
+    elif classes:
+        raise InputError(f"`--classes` needs one `--target`, not {listed(target_names)}.")
+    else:
+        y = np.hstack([encode_target(c.values, c.name, False, c.fault)[0] for c in targets])
+        labels, note = None, f"Read the targets {listed(target_names)} as numbers."
+    notes.append(note)
+
+    inputs = [column for column in table.columns if column.name not in target_names]
+    constant = [column.name for column in inputs if (column.values == column.values[0]).all()]
+    inputs = [column for column in inputs if column.name not in constant]
+    for column in list(inputs):
+        if _is_index(column, table, alone=len(inputs) == 1):
+            inputs = [other for other in inputs if other is not column]
+            notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
+    if constant:
+        notes.append(f"Dropped the columns that are the same in every row: {listed(constant)}.")
+    if not inputs:
+        raise InputError(
+            f"{path} has no input columns: each is a target, an index, or the same in every row. "
+            "It needs at least two rows, and a column that varies beside the target."
+        )
+    blocks, features = zip(*(_encode_feature(column, notes) for column in inputs), strict=True)
+    features = tuple(name for group in features for name in group)
+    require_room(8 * len(y) * len(features), f"The inputs of {path}", "Save fewer rows.")
+    x = np.concatenate(blocks, dtype=float).T
+    return Examples(x, y, features, target_names, labels, tuple(notes))
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def _find_targets(path: FilePath, table: Table, names: list[str]) -> list[Column]:
+    available = listed((column.name for column in table.columns), most=30)
+    choice = (
+        f"Its columns are {available}."
+        if table.has_header
+        else f"It has no header, so its columns go by number: {available}."
+    )
+    if not names:
+        raise InputError(f"Name the column of {path} to predict with `--target`. {choice}")
+    found = {}
+    for name in names:
+        matches = [column for column in table.columns if column.name == name] or [
+            column for column in table.columns if _folded(column.name) == _folded(name)
+        ]
+        if not matches:
+            raise InputError(f"{path} has no column {shown(name)} for `--target`. {choice}")
+        if len(matches) > 1:
+            raise InputError(
+                f"`--target` {shown(name)} matches {listed(c.name for c in matches)} in {path}. "
+                "Spell it exactly as one of them."
+            )
+        found[matches[0].name] = matches[0]
+    return list(found.values())
+
+
+def _is_index(column: Column, table: Table, *, alone: bool) -> bool:
+    values, first = column.values, column is table.columns[0]
+    if _ALWAYS_INDEX.fullmatch(column.name) or (first and table.has_header and not column.named):
+        return True
+    named_so = _INDEX_IF_UNIQUE.fullmatch(column.name) is not None
+    if not (first or named_so) or len(set(values.tolist())) < len(values):
+        return False
+    if named_so:
+        return column.is_text or bool(np.isfinite(values).all() and not (values % 1).any())
+    # A lone 1, 2, 3, ... is the abscissa of a curve.
+    if alone or len(values) < _LEAST_COUNTED_ROWS:
+        return False
+    if column.is_text:
+        return not any(is_number(cell) or cell[:1].isdigit() for cell in values)
+    return any(np.array_equal(values, np.arange(len(values)) + start) for start in (0, 1))
+
+
+def _encode_feature(
+    column: Column, notes: list[str]
+) -> tuple[Real[np.ndarray, "features examples"], list[str]]:
+    require_values(column.values, column.fault)
+    if not column.is_text:
+        return column.values[None], [column.name]
+    refuse_slips(column.values, column.fault)
+    distinct = np.unique(column.values)
+    if len(distinct) > MOST_LEVELS or looks_unique(distinct, len(column.values)):
+        raise column.fault(
+            0,
+            f"is text, and the column has {len(distinct)} different values: too many for "
+            "categories. Remove the column, or write it as numbers.",
+        )
+    encoded, levels = one_hot(column.values, column.name)
+    notes.append(f"One-hot encoded the text column {shown(column.name)}: {listed(levels)}.")
+    return encoded.T, [f"{column.name}={level}" for level in levels]
+
+
+def _from_arrays(path: FilePath, target: list[str], classes: bool | None) -> Examples:
+    if [name.lower() for name in target] not in ([], ["y"]):
+        raise InputError(f"The target of {path} is its array 'y'. Leave out `--target`.")
+    arrays = read_arrays(path, ("x", "y"))
+    x, y = arrays["x"], arrays["y"]
+    if x.ndim == 0 or y.ndim not in (1, 2) or len(x) != len(y) or 0 in x.shape + y.shape:
+        raise InputError(
+            f"{path}: x has shape {x.shape} and y has shape {y.shape}. Save N examples as x of "
+            "shape (N, ...) and y of shape (N,) or (N, outputs)."
+        )
+    x, y = x.reshape(len(x), *(x.shape[1:] or (1,))), y.reshape(len(y), -1)
+    for name, array, kinds in (("x", x, "biuf"), ("y", y, "biufUS")):
+        if array.dtype.kind not in kinds:
+            raise InputError(f"{path}: {name} has dtype {array.dtype}. Save it as real numbers.")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            index = [int(i) for i in np.argwhere(~np.isfinite(arrays[name]))[0]]
+            raise InputError(
+                f"{path}: {name}{index} is {arrays[name][tuple(index)]}. "
+                "Fill it in, or remove the example."
+            )
+    if x.dtype.kind in "bf":
+        require_room(x.nbytes + 8 * x.size, f"x of {path} in float64", "Save fewer examples.")
+        x = x.astype(float, copy=False)
+    if y.dtype.kind == "S":
+        y = np.char.decode(y, errors="replace")
+    if y.shape[1] > 1:
+        if classes or y.dtype.kind == "U":
+            raise InputError(
+                f"{path}: y has shape {y.shape}, but class labels (`--classes`) have shape (N,). "
+                "Save one label for each example, or numbers only and leave out `--classes`."
+            )
+        note = f"Read the {y.shape[1]} columns of y as numbers."
+        return Examples(x, y.astype(float), (), ("y",), None, (note,))
+
+    def fault(row: int, problem: str) -> InputError:
+        return InputError(f"{path}, y[{row}]: {shown(y[row, 0])} {problem}")
+
+    encoded, labels, note = encode_target(y[:, 0], "y", classes, fault)
+    return Examples(x, encoded, (), ("y",), labels, (note,))

@@ -1,0 +1,142 @@
+"""A text file as rows of text cells, each with its line number. No cell is interpreted."""
+
+import csv
+import io
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import final
+
+from .._errors import InputError
+from ._numbers import is_number
+from ._source import FilePath, open_file, require_room
+
+# A row is kept as one string with this between its cells: a string for each cell of a large
+# file would take ten times the memory.
+JOINT = "\x01"
+
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_BYTES_PER_FILE_BYTE = 12
+_BLANK = re.compile(rf"[\s{JOINT}]*")
+_RULE = re.compile(rf"[\s{JOINT}:+]*---[-\s{JOINT}:+|]*")
+
+
+@final
+@dataclass(frozen=True)
+class Grid:
+    """The rows that are not blank. They may differ in length; " " separates at any whitespace."""
+
+    path: str
+    separator: str
+    records: list[str]
+    lines: list[int]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def cells(self, row: int) -> list[str]:
+        return split(self.records[row])
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+
+def split(record: str) -> list[str]:
+    return [cell.strip() for cell in record.split(JOINT)]
+
+
+def read_grid(path: FilePath) -> Grid:
+    lines = io.StringIO(_text(path), newline=None).read().split("\n")
+    if declared := re.match(r'"?sep=(.)"?[\s,;]*$', lines[0], re.IGNORECASE):
+        separator, lines[0] = declared[1], ""
+    else:
+        separator = _separator(lines)
+    numbers, records = [], []
+    for line, record in _records(lines, separator):
+        if record is None:
+            raise InputError(
+                f'{path}, line {line}: a cell opens with a quote (") that does not close at the '
+                "cell's end. Close it, and double any quote inside the cell."
+            )
+        numbers.append(line)
+        records.append(record)
+    if not records:
+        raise InputError(f"{path} is empty. Save the table in it, one row a line.")
+    return Grid(str(path), separator, records, numbers)
+
+
+def _text(path: FilePath) -> str:
+    from charset_normalizer import from_bytes
+
+    with open_file(path) as file:
+        require_room(
+            _BYTES_PER_FILE_BYTE * os.fstat(file.fileno()).st_size,
+            f"Reading {path}",
+            "Save fewer rows, or save the arrays as an .npz.",
+        )
+        raw = file.read()
+    match = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
+    best = match.best()
+    text = "" if best is None else str(best)
+    if best is None or "\x00" in text or JOINT in text:
+        raise InputError(
+            f"{path} is not a text table. If it is a workbook, is compressed, or has an unusual "
+            "encoding, save it as CSV in UTF-8."
+        )
+    # Files joined end to end keep their byte-order marks; DOS ends a file with Ctrl-Z.
+    return text.replace("\ufeff", "").removesuffix("\x1a")
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[int, str | None]]:
+    """Each row's first line and its joined cells, or None where its quotes are broken."""
+    numbered = enumerate(lines, start=1)
+    padding = re.compile(rf'" +(?={re.escape(separator)})')
+
+    def tidy(line: str) -> str:
+        if separator == " ":
+            return line.replace("\t", " ").strip()
+        return padding.sub('"', line).rstrip(" ")
+
+    for line_number, line in numbered:
+        if '"' in line:
+            # A quoted cell may run on, so the reader draws further lines as it needs them.
+            source = itertools.chain([line], (later for _, later in numbered))
+            reader = csv.reader(
+                (tidy(part) + "\n" for part in source),
+                delimiter=separator,
+                skipinitialspace=True,
+                strict=True,
+            )
+            try:
+                record = JOINT.join(next(reader)).replace("\n", " ")
+            except csv.Error:
+                yield line_number, None
+                continue
+        elif separator == " ":
+            record = JOINT.join(line.split())
+        else:
+            record = line.replace(separator, JOINT)
+        if not (_BLANK.fullmatch(record) or _RULE.fullmatch(record)):
+            yield line_number, record
+
+
+def _separator(lines: list[str]) -> str:
+    """The separator that cuts the first rows most evenly, and into the most numbers."""
+    sample = list(itertools.islice(filter(str.strip, lines), 200))
+
+    def score(separator: str) -> float:
+        rows = [(record or "").split(JOINT) for _, record in _records(sample, separator)]
+        cut = [row for row in rows if len(row) > 1]
+        if not cut or 3 * len(cut) < len(rows):
+            return 0
+        evenness = Counter(map(len, cut)).most_common(1)[0][1] / len(rows)
+        cells = [cell.strip() for row in cut[-20:] for cell in row[:50]]
+        numeric = sum(map(is_number, cells)) / max(sum(map(bool, cells)), 1)
+        # Spaces also occur inside cells, so they must win clearly.
+        return (evenness + numeric) * (0.8 if separator == " " else 1)
+
+    return max(_SEPARATORS, key=score)

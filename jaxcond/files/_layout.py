@@ -1,0 +1,185 @@
+"""Finding the table in a grid: its header, its rows, and what surrounds them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import final
+
+from .._errors import InputError
+from ._grid import JOINT, Grid, split
+from ._numbers import is_gap, is_number
+from ._source import shown
+
+_SAMPLE_ROWS = 200
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+@final
+@dataclass(frozen=True)
+class Layout:
+    """`body` has `width` cells in each row. `names` is None without a header."""
+
+    names: list[str] | None
+    width: int
+    body: Grid
+    notes: list[str]
+
+
+def find_layout(grid: Grid, header: bool | None) -> Layout:
+    sample = [grid.cells(row) for row in range(min(len(grid), _SAMPLE_ROWS))]
+    wide = [cells for cells in sample if len(_trimmed(cells)) > 1]
+    typical = wide[len(wide) // 2 :] if 3 * len(wide) >= len(sample) else sample
+    width = _commonest(len(_trimmed(cells)) for cells in typical)
+    padded_width = _commonest(len(cells) for cells in typical)
+    numeric = [
+        _mostly_numbers(cells[column] for cells in typical[-9:] if column < len(cells))
+        for column in range(width)
+    ]
+    top = _top_row(grid, sample, numeric, padded_width)
+    notes = [f"Skipped the title above line {grid.lines[top]}."] if top else []
+    first = _uncommented(sample[top], grid.separator)
+    if header is None:
+        header = first != sample[top] or _is_header(first, numeric, sample[top + 1 :])
+    rows = list(range(top + header, len(grid)))
+    names = None
+    if header:
+        rows = (
+            [row for row in rows if grid.records[row] != grid.records[top]]
+            if any(numeric)
+            else rows
+        )
+        if len(rows) < len(grid) - top - 1:
+            notes.append("Skipped the repeats of the header.")
+        names = first
+        if len(names) == width - 1 and _has_row_names(grid, rows, width):
+            names = ["", *names]
+        width = max(len(_trimmed(names)), min(width, len(names)))
+        names = names[:width]
+    else:
+        notes.append("The file has no header, so its columns are named by number, from 1.")
+    rows = _without_remarks(grid, rows, width, numeric, notes)
+    if not rows:
+        raise InputError(f"{grid.path} has a header but no rows of data. Add them below it.")
+    model = f"the header on line {grid.lines[top]} has" if header else "the other rows have"
+    records = [_fitted(grid, row, width, model) for row in rows]
+    body = Grid(grid.path, grid.separator, records, [grid.lines[row] for row in rows])
+    return Layout(names, width, body, notes)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return cells[:end]
+
+
+def _commonest(widths: Iterable[int]) -> int:
+    return Counter(widths).most_common(1)[0][0]
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    return [cell for cell in cells if not is_gap(cell)]
+
+
+def _mostly_numbers(cells: Iterable[str]) -> bool:
+    filled = _filled(cells)
+    return 2 * sum(map(is_number, filled)) > len(filled)
+
+
+def _uncommented(cells: list[str], separator: str) -> list[str]:
+    """The cells without the "# " that `numpy.savetxt` puts before a header."""
+    if cells[0] == "#" and separator == " ":
+        return cells[1:]
+    return [cells[0].removeprefix("# "), *cells[1:]]
+
+
+def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_width: int) -> int:
+    """The table's first row: the fullest one above the data, or else the first of the data."""
+    width = len(numeric)
+    fitting, misfits = [], []
+    start = 0
+    for row, raw in enumerate(sample):
+        cells = _uncommented(raw, grid.separator)
+        filled, comment = _filled(cells), raw[0].startswith("#")
+        full = 2 * len(filled) > width or len(cells) == width - 1 == 1
+        fits = width - 1 <= len(_trimmed(cells)) <= padded_width
+        numbers = sum(is_number(cell) for cell, kind in zip(cells, numeric, strict=False) if kind)
+        if not comment and numbers:
+            all_numbers = numbers == len(filled) and (numbers > 1 or bool(fitting))
+            if all_numbers or (full and fits and 2 * numbers >= sum(numeric)):
+                start = row
+                break
+        if fits and (full or not cells[0]) and (not comment or len(cells) >= width):
+            fitting.append((not comment, len(filled) + (not cells[0]), -row))
+        elif full and not comment:
+            misfits.append(row)
+    if fitting:
+        return -max(fitting)[2]
+    # A header of the wrong length is reported, rather than skipped as a title.
+    return misfits[-1] if misfits and not _is_header(sample[start], numeric, []) else start
+
+
+def _is_header(cells: list[str], numeric: list[bool], below: list[list[str]]) -> bool:
+    if not any(numeric):
+        return not any(map(is_number, cells))
+    above_numbers = [cell for cell, kind in zip(cells, numeric, strict=False) if kind]
+    if not all(map(is_number, _filled(above_numbers))):
+        return True
+    if not cells[0] and all(cells[1:]) and all(row[0] for row in below):
+        return True
+    # pandas names columns 0, 1, 2, ... unless told otherwise.
+    counted = [cell for cell in cells if is_number(cell)]
+    return len(counted) > 2 and counted == [str(index) for index in range(len(counted))]
+
+
+def _has_row_names(grid: Grid, rows: list[int], width: int) -> bool:
+    """Whether a header one name short is R's, which leaves out the name of the row names."""
+    if width == 2 and grid.separator == ",":
+        return False  # One column with decimal commas looks the same.
+    labels = [grid.records[row].partition(JOINT)[0].strip() for row in rows]
+    return len(set(labels)) == len(labels) and all(
+        label.isdigit() or not is_number(label) for label in labels
+    )
+
+
+def _without_remarks(
+    grid: Grid, rows: list[int], width: int, numeric: list[bool], notes: list[str]
+) -> list[int]:
+    """The rows that are not comments, nor footnotes or totals at the end."""
+
+    def is_comment(record: str) -> bool:
+        return record.startswith("#") and (
+            (numeric[0] and record.startswith("# ")) or len(_trimmed(split(record))) < width - 1
+        )
+
+    kept = [row for row in rows if not is_comment(grid.records[row])]
+    if len(kept) < len(rows):
+        notes.append("Skipped the comment lines, which start with #.")
+    while len(kept) > 1:
+        label, *rest = [cell for cell in grid.cells(kept[-1]) if cell]
+        footnote = not rest and width > 1 and not is_number(label) and not is_gap(label)
+        footnote = footnote and (numeric[0] or grid.lines[kept[-1]] > grid.lines[kept[-2]] + 1)
+        total = _SUMMARY.fullmatch(label) and not any(
+            label in grid.records[row] for row in kept[:-1]
+        )
+        if not (footnote or total):
+            break
+        notes.append(f"Skipped line {grid.lines[kept.pop()]}, {shown(label)}, below the table.")
+    return kept
+
+
+def _fitted(grid: Grid, row: int, width: int, model: str) -> str:
+    record = grid.records[row]
+    count = record.count(JOINT) + 1
+    if count == width:
+        return record
+    if count > width:
+        kept, *extra = record.rsplit(JOINT, count - width)
+        if not "".join(extra).strip():
+            return kept
+    remedy = "Quote any cell that holds the separator" if count > width else "Complete the row"
+    raise InputError(
+        f"{grid.place(row)} has {count} cell{'s' * (count != 1)}, but {model} {width}. "
+        f"{remedy}, or correct the header."
+    )
