@@ -1,0 +1,109 @@
+"""A traced function as a flat list of steps, which can be inspected and run with changes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, final
+
+import jax
+from jax.extend import core
+from jaxtyping import Array
+
+# These calls leave derivatives alone. Loops, branches and custom derivatives stay single steps.
+_INLINED = ("jit", "remat2")
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One value. A jaxpr's own variables will not do: two calls of one function share them."""
+
+    aval: Any
+
+    @property
+    def size(self) -> int:
+        return _size(self.aval)
+
+
+class Step(NamedTuple):
+    equation: core.JaxprEqn
+    inputs: list[Slot]
+    outputs: list[Slot]
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def footprint(self) -> int:
+        """How many numbers the step produces, counting those inside its loops."""
+        return _footprint(self.equation)
+
+
+@final
+class Program:
+    """`function`, from arrays shaped like `arguments` to one array."""
+
+    def __init__(self, function: Callable[..., Array], arguments: Sequence[Any]):
+        traced = jax.make_jaxpr(function)(*arguments)
+        self.steps: list[Step] = []
+        self._constants: dict[Slot, Any] = {}
+        self.arguments = [Slot(aval) for aval in traced.in_avals]
+        (self.output,) = self._inline(traced, self.arguments)
+
+    def run(self, arguments: Sequence[Array], nudges: Mapping[Slot, Array]) -> dict[Slot, Any]:
+        """Every slot's value, with each nudge added to its slot before anything reads it."""
+        values = dict(self._constants)
+
+        def store(slots: Sequence[Slot], results: Sequence[Array]) -> None:
+            for slot, result in zip(slots, results, strict=True):
+                values[slot] = result + nudges[slot] if slot in nudges else result
+
+        store(self.arguments, arguments)
+        for equation, inputs, outputs in self.steps:
+            primitive = equation.primitive
+            with equation.ctx.manager:
+                result = primitive.bind(
+                    *(values[slot] for slot in inputs),
+                    **primitive.get_bind_params(equation.params),
+                )
+            store(outputs, result if primitive.multiple_results else [result])
+        return values
+
+    def _inline(self, traced: Any, arguments: Sequence[Slot]) -> list[Slot]:
+        is_closed = isinstance(traced, core.ClosedJaxpr)
+        jaxpr, constants = (traced.jaxpr, traced.consts) if is_closed else (traced, [])
+        slots = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+            slots[variable] = self._constant(variable.aval, value)
+
+        def find(atom: Any) -> Slot:
+            if isinstance(atom, core.Literal):
+                return self._constant(atom.aval, atom.val)
+            return slots[atom]
+
+        for equation in jaxpr.eqns:
+            inputs = [find(atom) for atom in equation.invars]
+            if equation.primitive.name in _INLINED:
+                outputs = self._inline(equation.params["jaxpr"], inputs)
+            else:
+                outputs = [Slot(variable.aval) for variable in equation.outvars]
+                self.steps.append(Step(equation, inputs, outputs))
+            slots.update(zip(equation.outvars, outputs, strict=True))
+        return [find(atom) for atom in jaxpr.outvars]
+
+    def _constant(self, aval: Any, value: Any) -> Slot:
+        slot = Slot(aval)
+        self._constants[slot] = value
+        return slot
+
+
+def _size(aval: Any) -> int:
+    return math.prod(getattr(aval, "shape", ()))
+
+
+def _footprint(equation: core.JaxprEqn) -> int:
+    bodies = core.jaxprs_in_params(equation.params)
+    inside = sum(_footprint(inner) for body in bodies for inner in body.eqns)
+    produced = sum(_size(variable.aval) for variable in equation.outvars)
+    return max(produced, inside * equation.params.get("length", 1))

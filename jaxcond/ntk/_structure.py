@@ -1,0 +1,148 @@
+"""Each parameter's Jacobian as an outer product, found from the jaxpr.
+
+Follow a parameter forward for as long as its value is read once and only rearranged, scaled by a
+number, added to something, or (at most once) contracted with a vector. Where that ends, at a value
+z, the parameter's Jacobian is ∂f/∂z ⊗ a up to order and sign, with a the product of those numbers
+and that vector. A layer's weight and bias end at the same z, and share its cotangents. A parameter
+that cannot be followed ends at itself with a = 1, so the general case is the same formula.
+"""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ._network import Network
+from ._program import Program, Slot, Step
+
+# Where the size is unchanged, these keep every inner product of perturbations.
+_ISOMETRIES = (
+    "add",
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "neg",
+    "reshape",
+    "squeeze",
+    "sub",
+    "transpose",
+)
+
+
+class Route(NamedTuple):
+    """How one parameter reaches `end`. At most one of the multipliers is more than a number."""
+
+    end: Slot
+    multipliers: tuple[Slot, ...] = ()
+    divisors: tuple[Slot, ...] = ()
+
+    @property
+    def input_size(self) -> int:
+        return math.prod(slot.size for slot in self.multipliers)
+
+    def input(self, values: Mapping[Slot, Any], dtype: Any) -> Float[Array, " input"]:
+        product = jnp.ones(1, dtype)
+        for slot in self.multipliers:
+            product *= jnp.asarray(values[slot], dtype).ravel()
+        for slot in self.divisors:
+            product /= jnp.asarray(values[slot], dtype).ravel()
+        return product
+
+
+class Factor(NamedTuple):
+    """Jacobians `cotangents` ⊗ `inputs[i]`, where i counts the leaves of the parameters."""
+
+    cotangents: Float[Array, "*examples outputs size"]
+    inputs: dict[int, Float[Array, "*examples _"]]
+
+
+@final
+class Structure:
+    """A network's Jacobian at examples shaped like `example`."""
+
+    def __init__(self, network: Network, example: jax.ShapeDtypeStruct):
+        self._leaves, tree = jax.tree.flatten(network.parameters)
+        self._program = program = Program(
+            lambda example, *leaves: network.at(tree.unflatten(leaves))(example),
+            [example, *self._leaves],
+        )
+        readers = collections.defaultdict(list, {program.output: [None]})
+        for step in program.steps:
+            for slot in step.inputs:
+                readers[slot].append(step)
+        self.routes: dict[Slot, dict[int, Route]] = {}
+        for index, parameter in enumerate(program.arguments[1:]):
+            route = _follow(parameter, readers)
+            self.routes.setdefault(route.end, {})[index] = route
+        self.outputs = program.output.size
+        # Sums over parameters overflow or stall in half precision.
+        self.dtype = jnp.result_type(jnp.float32, program.output.aval.dtype, *self._leaves)
+
+    def factors(self, example: Array) -> list[Factor]:
+        def run(nudges: list[Array]) -> tuple[Array, list[dict[int, Array]]]:
+            values = self._program.run(
+                [example, *self._leaves], dict(zip(self.routes, nudges, strict=True))
+            )
+            inputs = [
+                {index: route.input(values, self.dtype) for index, route in routes.items()}
+                for routes in self.routes.values()
+            ]
+            return jnp.ravel(values[self._program.output]), inputs
+
+        zeros = [jnp.zeros(end.aval.shape, end.aval.dtype) for end in self.routes]
+        cotangents, inputs = jax.jacrev(run, has_aux=True)(zeros)
+        return [
+            Factor(cotangent.reshape(self.outputs, end.size).astype(self.dtype), shared)
+            for end, cotangent, shared in zip(self.routes, cotangents, inputs, strict=True)
+        ]
+
+    def numbers_per_example(self) -> int:
+        """An estimate of the memory `factors` needs: its result and both passes."""
+        result = sum(
+            self.outputs * end.size + sum(route.input_size for route in routes.values())
+            for end, routes in self.routes.items()
+        )
+        varying = {self._program.arguments[0], *self.routes}
+        forward = widest = 0
+        for step in self._program.steps:
+            if not varying.isdisjoint(step.inputs):
+                varying.update(step.outputs)
+                forward += step.footprint
+                widest = max([widest, *(slot.size for slot in step.outputs)])
+        return result + forward + 2 * self.outputs * widest
+
+
+def _follow(parameter: Slot, readers: Mapping[Slot, Sequence[Step | None]]) -> Route:
+    route = Route(parameter)
+    while True:
+        steps = readers[route.end]
+        longer = _extend(route, steps[0]) if len(steps) == 1 and steps[0] is not None else None
+        if longer is None:
+            return route
+        route = longer
+
+
+def _extend(route: Route, step: Step) -> Route | None:
+    if step.name not in (*_ISOMETRIES, "mul", "div", "dot_general"):
+        return None
+    (end,) = step.outputs
+    if not jnp.issubdtype(end.aval.dtype, jnp.floating):
+        return None
+    if step.name in _ISOMETRIES:
+        return route._replace(end=end) if end.size == route.end.size else None
+    position = step.inputs.index(route.end)
+    other = step.inputs[1 - position]
+    if step.name == "dot_general":
+        contracted = step.equation.params["dimension_numbers"][0][1 - position]
+        is_vector = other.size == math.prod(other.aval.shape[axis] for axis in contracted)
+        if not is_vector or route.input_size != 1:
+            return None
+    elif other.size != 1:
+        return None
+    if step.name == "div":
+        return Route(end, route.multipliers, (*route.divisors, other)) if position == 0 else None
+    return Route(end, (*route.multipliers, other), route.divisors)
