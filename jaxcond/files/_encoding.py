@@ -31,8 +31,9 @@ def refuse_slips(values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str 
     cells = values.tolist()
     numbers = {cell: is_number(cell) for cell in dict.fromkeys(cells)}
     words = [row for row, cell in enumerate(cells) if not numbers[cell] and not is_gap(cell)]
-    if words and sum(numbers[cell] for cell in cells) >= len(words):
-        raise fault(words[0], f"is not a number, as most of the column is. Correct it{remedy}.")
+    count = sum(numbers[cell] for cell in cells)
+    if words and (count >= len(words) or sum(numbers.values()) > max(10, len(numbers) / 2)):
+        raise fault(words[0], f"is not a number, unlike {count} others there. Correct it{remedy}.")
     spellings: dict[str, str] = {}
     for cell in numbers:
         # Single letters in two cases are the classes of handwriting data.

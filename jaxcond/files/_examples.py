@@ -25,7 +25,7 @@ from ._numbers import is_number
 from ._source import FilePath, listed, require_room, shown
 from ._table import Column, Table, load_table
 
-_ALWAYS_INDEX = re.compile(r"unnamed: ?0(\.\d+)*|id|#|row[ ._]?names?|\.\.\.1", re.IGNORECASE)
+_ALWAYS_INDEX = re.compile(r"unnamed: ?0(\.\d+)*|#|row[ ._]?names?|\.\.\.1", re.IGNORECASE)
 _INDEX_IF_UNIQUE = re.compile(
     r"(?i:index|idx|level_0|n[or]\.?|row([ ._]?(n[or]|num|number))?|.*[ ._-]id|id[ ._-].*)"
     r"|.*[a-z]I[dD]"
@@ -146,6 +146,8 @@ def _is_index(column: Column, table: Table, *, alone: bool) -> bool:
     values, first = column.values, column is table.columns[0]
     if _ALWAYS_INDEX.fullmatch(column.name) or (first and table.has_header and not column.named):
         return True
+    if column.name.lower() == "id":
+        return column.is_text or not (values[np.isfinite(values)] % 1).any()
     named_so = _INDEX_IF_UNIQUE.fullmatch(column.name) is not None
     if not (first or named_so) or len(set(values.tolist())) < len(values):
         return False

@@ -82,10 +82,12 @@ def _text(path: FilePath) -> str:
     match = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
     best = match.best()
     text = "" if best is None else str(best)
-    if best is None or "\x00" in text or JOINT in text:
+    binary = [text.index(mark) for mark in ("\x00", JOINT) if mark in text]
+    if best is None or binary:
+        line = text.count("\n", 0, min(binary, default=0)) + 1
         raise InputError(
-            f"{path} is not a text table. If it is a workbook, is compressed, or has an unusual "
-            "encoding, save it as CSV in UTF-8."
+            f"{path} holds bytes that are not text{f', on line {line}' if binary else ''}. If it "
+            "is a workbook, is compressed, or has an unusual encoding, save it as CSV in UTF-8."
         )
     # Files joined end to end keep their byte-order marks; DOS ends a file with Ctrl-Z.
     return text.replace("\ufeff", "").removesuffix("\x1a")

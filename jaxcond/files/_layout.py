@@ -29,7 +29,9 @@ class Layout:
 def find_layout(grid: Grid, header: bool | None) -> Layout:
     sample = [grid.cells(row) for row in range(min(len(grid), _SAMPLE_ROWS))]
     wide = [cells for cells in sample if len(_trimmed(cells)) > 1]
-    typical = wide[len(wide) // 2 :] if 3 * len(wide) >= len(sample) else sample
+    wide = wide if 3 * len(wide) >= len(sample) else sample
+    # The later rows are clear of the title and the header.
+    typical = wide[1:][-max(3, len(wide) // 2) :] or wide
     width = _commonest(len(_trimmed(cells)) for cells in typical)
     padded_width = _commonest(len(cells) for cells in typical)
     numeric = [
@@ -51,6 +53,8 @@ def find_layout(grid: Grid, header: bool | None) -> Layout:
         )
         if len(rows) < len(grid) - top - 1:
             notes.append("Skipped the repeats of the header.")
+        if rows and _is_units(grid.cells(rows[0]), numeric):
+            notes.append(f"Skipped line {grid.lines[rows.pop(0)]}, taking it for units.")
         names = first
         if len(names) == width - 1 and _has_row_names(grid, rows, width):
             names = ["", *names]
@@ -107,7 +111,8 @@ def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_wi
         numbers = sum(is_number(cell) for cell, kind in zip(cells, numeric, strict=False) if kind)
         if not comment and numbers:
             all_numbers = numbers == len(filled) and (numbers > 1 or bool(fitting))
-            if all_numbers or (full and fits and 2 * numbers >= sum(numeric)):
+            complete = fits and len(_trimmed(cells)) >= width
+            if all_numbers or (full and complete and 2 * numbers >= sum(numeric)):
                 start = row
                 break
         if fits and (full or not cells[0]) and (not comment or len(cells) >= width):
@@ -131,6 +136,11 @@ def _is_header(cells: list[str], numeric: list[bool], below: list[list[str]]) ->
     # pandas names columns 0, 1, 2, ... unless told otherwise.
     counted = [cell for cell in cells if is_number(cell)]
     return len(counted) > 2 and counted == [str(index) for index in range(len(counted))]
+
+
+def _is_units(cells: list[str], numeric: list[bool]) -> bool:
+    words = [cell for cell, kind in zip(cells, numeric, strict=False) if kind and not is_gap(cell)]
+    return sum(numeric) > 1 and bool(words) and not any(map(is_number, cells))
 
 
 def _has_row_names(grid: Grid, rows: list[int], width: int) -> bool:

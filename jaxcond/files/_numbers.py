@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _ABSENT = frozenset(
@@ -11,7 +12,9 @@ _ABSENT = frozenset(
 _PLACEHOLDERS = frozenset(["-", "--", "–", "—", ".", "..", "none", "missing"])
 
 _CURRENCY = "[$€£¥₹]"
-_PLAIN_FORMS = str.maketrans("−–\u00a0\u202f\u2009’", "--   '")
+_PLAIN_FORMS = str.maketrans("−–’", "--'")
+# NFKC also turns 10² into 102, so it is kept to spaces and full-width characters.
+_WIDE_OR_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\uff01-\uff5e]")
 
 
 def _grammar(decimal: str, group: str) -> re.Pattern[str]:
@@ -43,9 +46,14 @@ def is_gap(cell: str) -> bool:
 
 def number(cell: str, decimal: str) -> float | None:
     """The cell's value under this decimal mark, or None if it is then no number."""
-    cell = cell.translate(_PLAIN_FORMS).removeprefix("'")
+    if not cell.isascii():
+        cell = _WIDE_OR_SPACE.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), cell)
+        cell = cell.translate(_PLAIN_FORMS)
+    cell = cell.removeprefix("'")
     if cell.startswith("(") and cell.endswith(")"):
         cell = "-" + cell[1:-1]
+    elif cell.endswith("-") and ("." in cell or "," in cell):  # A bare 2- may be a grade.
+        cell = "-" + cell[:-1]
     if cell.lower().lstrip("+-") in ("inf", "infinity"):
         return -math.inf if cell.startswith("-") else math.inf
     match = _GRAMMARS[decimal].fullmatch(cell)

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import unicodedata
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def load_table(path: FilePath, *, decimal: str | None = None, header: bool | Non
     marks = [decimal] if decimal else _decimal_marks(body)
     columns = []
     for position, values in enumerate(_parse(body, marks)):
-        name = " ".join(names[position].split())
+        name = _tidy(names[position])
         column = Column(name or str(position + 1), bool(name), position, values, body)
         if column.is_text:
             if not name and not any(values):
@@ -101,6 +102,11 @@ def load_table(path: FilePath, *, decimal: str | None = None, header: bool | Non
             raise InputError(f"{path}: columns {places} are named {shown(name)}. Rename them.")
     notes = layout.notes + ["Read commas in numbers as decimal marks."] * (marks == [","])
     return Table(columns, layout.names is not None, notes)
+
+
+def _tidy(text: str) -> str:
+    """One spelling for text that looks the same, so that one label does not become two."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
 
 
 def _decimal_marks(body: Grid) -> list[str]:
@@ -136,14 +142,14 @@ def _parse(body: Grid, marks: list[str]) -> list[np.ndarray]:
     # Where the mark is in doubt, one that never occurs leaves all but whole numbers as text.
     mark = marks[0] if len(marks) == 1 else "." if _point_by_default(body, marks) else "\x02"
     with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
-        frame = read(decimal=mark, float_precision="round_trip")
+        frame = read(decimal=mark)
     columns = [series.to_numpy() for _, series in frame.items()]
     others = [index for index, values in enumerate(columns) if values.dtype.kind not in "iuf"]
     if others:
         for index, (_, series) in zip(
             others, read(usecols=others, dtype=object).items(), strict=True
         ):
-            columns[index] = series.str.strip().to_numpy(dtype=object)
+            columns[index] = np.array([_tidy(cell) for cell in series.tolist()], dtype=object)
     return columns
 
 
@@ -169,8 +175,8 @@ def _with_numbers(column: Column, marks: list[str], *, declared: bool) -> Column
             )
         if settled or ("," not in cell and _point_by_default(column.body, marks)):
             continue
-        if values[cell] != number(cell, ","):
-            low, high = sorted([values[cell], number(cell, ",")], key=abs)
-            raise column.fault(cells.index(cell), f"may be {low:g} or {high:g}. {_DECIMAL_REMEDY}")
+        if values[cell] != (other := number(cell, ",")):
+            readings = f"may be {other:g} or {values[cell]:g}."
+            raise column.fault(cells.index(cell), f"{readings} {_DECIMAL_REMEDY}")
     numbers = np.array([values.get(cell, math.nan) for cell in cells])
     return Column(column.name, column.named, column.position, numbers, column.body)
