@@ -19,7 +19,8 @@ from ._source import FilePath, open_file, require_room
 JOINT = "\x01"
 
 _SEPARATORS = ("\t", ";", "|", ",", " ")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# In order of preference: the library ranks by likeness to prose, which a table of numbers lacks.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 _BYTES_PER_FILE_BYTE = 12
 _BLANK = re.compile(rf"[\s{JOINT}]*")
 _RULE = re.compile(rf"[\s{JOINT}:+]*---[-\s{JOINT}:+|]*")
@@ -79,8 +80,8 @@ def _text(path: FilePath) -> str:
             "Save fewer rows, or save the arrays as an .npz.",
         )
         raw = file.read()
-    match = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
-    best = match.best()
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
+    best = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     text = "" if best is None else str(best)
     binary = [text.index(mark) for mark in ("\x00", JOINT) if mark in text]
     if best is None or binary:

@@ -59,9 +59,15 @@ def test_saved_forms_give_the_clean_table(save, form):
     assert read_table(save(FORMS[form])).to_dict("list") == EXPECTED
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings(save, encoding):
     assert read_table(save(GERMAN, encoding)).to_dict("list") == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("names", [["a", "µm", "b"], ["b", "y", "€"]])
+def test_symbols_in_a_short_file(save, encoding, names):
+    assert list(read_table(save(",".join(names) + "\n0,12,0\n", encoding))) == names
 
 
 @pytest.mark.parametrize(
