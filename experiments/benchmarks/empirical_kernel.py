@@ -82,7 +82,7 @@ def contract_jacobians(model, x):
 
 def compare(name, peer):
     from jaxcond import nn
-    from jaxcond.ntk._empirical import empirical
+    from jaxcond.ntk import empirical
 
     job = JOBS[name]
     layers, x = job.data()

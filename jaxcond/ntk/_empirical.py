@@ -118,6 +118,9 @@ def _plan(
             block_rows = _CPU_BLOCK_ROWS if on_cpu else _ACCELERATOR_BLOCK_ROWS
             tile = min(math.isqrt(budget // pair_bytes), block_rows // rows)
         tile = max(tile, 1)
+        if symmetric:
+            # With an odd number of tiles, `_assemble` computes no block twice.
+            tile = math.ceil(n1 / (math.ceil(n1 / tile) | 1))
     size1, size2 = min(tile, n1), min(tile, n2)
     held = total if factors_fit else min(size1 + size2, total)
     require_memory(

@@ -70,7 +70,8 @@ class Structure:
             lambda example, *leaves: network.at(tree.unflatten(leaves))(example),
             [example, *self._leaves],
         )
-        readers = collections.defaultdict(list, {program.output: [None]})
+        readers: dict[Slot, list[Step | None]] = collections.defaultdict(list)
+        readers[program.output].append(None)  # The caller reads it too.
         for step in program.steps:
             for slot in step.inputs:
                 readers[slot].append(step)

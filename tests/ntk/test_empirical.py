@@ -8,8 +8,8 @@ import pytest
 
 from jaxcond import InputError, nn
 from jaxcond._precision import float64_scope, to_float64
-from jaxcond.ntk import _empirical
-from jaxcond.ntk._empirical import empirical, kernel_of
+from jaxcond.ntk import _empirical, empirical
+from jaxcond.ntk._empirical import kernel_of
 from jaxcond.ntk._network import Network
 from jaxcond.ntk._structure import Structure
 
