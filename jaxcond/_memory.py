@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import psutil
 
 from ._errors import InputError
@@ -18,6 +17,9 @@ def host_bytes() -> int:
 
 
 def device_bytes() -> int:
+    # Here, so that reading a file does not wait for JAX.
+    import jax
+
     statistics = jax.local_devices()[0].memory_stats() or {}
     return statistics.get("bytes_limit") or host_bytes()
 

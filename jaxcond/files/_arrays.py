@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._errors import InputError
-from ._source import FilePath, listed, open_file, require_room, shown
+from .._memory import require_memory
+from ._source import FilePath, listed, open_file, shown
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, MemoryError)
 
@@ -23,10 +24,11 @@ def read_arrays(
         try:
             with zipfile.ZipFile(file) as archive:
                 members = _members(path, archive, required, optional)
-                require_room(
+                require_memory(
                     sum(member.file_size for member in members.values()),
                     f"Reading {path}",
                     "Save smaller arrays.",
+                    on_host=True,
                 )
                 return {name: _load(path, archive, member) for name, member in members.items()}
         except InputError:

@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from .._errors import InputError
+from .._memory import require_memory
 from ._numbers import is_absent, is_gap, is_number
-from ._source import listed, require_room, shown
+from ._source import listed, shown
 
 MOST_LEVELS = 20
 
@@ -48,10 +49,11 @@ def one_hot(
     values: Shaped[np.ndarray, " rows"], name: str
 ) -> tuple[Float[np.ndarray, "rows levels"], tuple[Label, ...]]:
     levels, codes = np.unique(values, return_inverse=True)
-    require_room(
+    require_memory(
         8 * len(values) * len(levels),
         f"One-hot encoding the {len(levels):,} values of {shown(name)}",
         "Use fewer classes, or read numbers with `--no-classes`.",
+        on_host=True,
     )
     encoded = np.zeros((len(values), len(levels)))
     encoded[np.arange(len(values)), codes] = 1

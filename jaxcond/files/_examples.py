@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Real
 
 from .._errors import InputError
+from .._memory import require_memory
 from ._arrays import read_arrays
 from ._encoding import (
     MOST_LEVELS,
@@ -22,7 +23,7 @@ from ._encoding import (
     require_values,
 )
 from ._numbers import is_number
-from ._source import FilePath, listed, require_room, shown
+from ._source import FilePath, listed, shown
 from ._table import Column, Table, load_table
 
 _ALWAYS_INDEX = re.compile(r"unnamed: ?0(\.\d+)*|#|row[ ._]?names?|\.\.\.1", re.IGNORECASE)
@@ -108,7 +109,9 @@ def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | 
         )
     blocks, features = zip(*(_encode_feature(column, notes) for column in inputs), strict=True)
     features = tuple(name for group in features for name in group)
-    require_room(8 * len(y) * len(features), f"The inputs of {path}", "Save fewer rows.")
+    require_memory(
+        8 * len(y) * len(features), f"The inputs of {path}", "Save fewer rows.", on_host=True
+    )
     x = np.concatenate(blocks, dtype=float).T
     return Examples(x, y, features, target_names, labels, tuple(notes))
 
@@ -201,7 +204,9 @@ def _from_arrays(path: FilePath, target: list[str], classes: bool | None) -> Exa
                 "Fill it in, or remove the example."
             )
     if x.dtype.kind in "bf":
-        require_room(x.nbytes + 8 * x.size, f"x of {path} in float64", "Save fewer examples.")
+        require_memory(
+            x.nbytes + 8 * x.size, f"x of {path} in float64", "Save fewer examples.", on_host=True
+        )
         x = x.astype(float, copy=False)
     if y.dtype.kind == "S":
         y = np.char.decode(y, errors="replace")

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import final
 
 from .._errors import InputError
+from .._memory import require_memory
 from ._numbers import is_number
-from ._source import FilePath, open_file, require_room
+from ._source import FilePath, open_file
 
 # A row is kept as one string with this between its cells: a string for each cell of a large
 # file would take ten times the memory.
@@ -74,10 +75,11 @@ def _text(path: FilePath) -> str:
     from charset_normalizer import from_bytes
 
     with open_file(path) as file:
-        require_room(
+        require_memory(
             _BYTES_PER_FILE_BYTE * os.fstat(file.fileno()).st_size,
             f"Reading {path}",
             "Save fewer rows, or save the arrays as an .npz.",
+            on_host=True,
         )
         raw = file.read()
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)

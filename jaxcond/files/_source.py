@@ -8,22 +8,12 @@ from .._errors import InputError
 
 FilePath = str | os.PathLike[str]
 
-_ALWAYS_FITS = 2**28
-
 
 def open_file(path: FilePath) -> BinaryIO:
     try:
         return open(os.path.expanduser(path), "rb")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
-def require_room(needed: float, what: str, remedy: str) -> None:
-    if needed > _ALWAYS_FITS:
-        # Imported late because it loads JAX, which takes longer than reading most files.
-        from .._memory import require_memory
-
-        require_memory(needed, what, remedy, on_host=True)
 
 
 def shown(text: object) -> str:

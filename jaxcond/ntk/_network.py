@@ -59,7 +59,7 @@ class Network(eqx.Module):
         return output.shape
 
     def _likely_remedy(self) -> str:
-        kinds = (eqx.nn.Dropout, eqx.nn.StatefulLayer)
+        kinds = (eqx.nn.Dropout, eqx.nn.BatchNorm, eqx.nn.SpectralNorm)
         nodes = jax.tree.leaves(self.rest, is_leaf=lambda node: isinstance(node, kinds))
         for node in nodes:
             if isinstance(node, eqx.nn.Dropout) and not node.inference:

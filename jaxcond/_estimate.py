@@ -1,0 +1,89 @@
+"""Sampled and fitted numbers, with their intervals."""
+
+import dataclasses
+import math
+from typing import final
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+from scipy import special
+
+CONFIDENCE = 0.95
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A value, with the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @staticmethod
+    def around(value: float, standard_error: float, freedom: float = math.inf) -> "Estimate":
+        """Student's interval. With no degrees of freedom it is unbounded."""
+        if freedom < 1:
+            return Estimate(float(value), -math.inf, math.inf)
+        margin = student_quantile((1 - CONFIDENCE) / 2, freedom) * standard_error
+        return Estimate(float(value), float(value - margin), float(value + margin))
+
+    @staticmethod
+    def mean_of(samples: Float[ArrayLike, " samples"]) -> "Estimate":
+        samples = np.asarray(samples, np.float64)
+        size = samples.size
+        spread = float(samples.std(ddof=1)) if size > 1 else math.inf
+        return Estimate.around(float(samples.mean()), spread / math.sqrt(size), size - 1)
+
+    def exp(self) -> "Estimate":
+        with np.errstate(over="ignore"):
+            return Estimate(*np.exp([self.value, self.low, self.high]).tolist())
+
+    def __format__(self, spec: str) -> str:
+        spec = spec or ".3g"
+        return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def student_quantile(tail: float, freedom: float) -> float:
+    """The value that Student's t exceeds with probability `tail`."""
+    return float(-special.ndtri(tail) if math.isinf(freedom) else -special.stdtrit(freedom, tail))
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class PowerLaw:
+    """value ∝ size^exponent, by least squares on the logarithms."""
+
+    exponent: Estimate
+    log_size: float
+    log_value: float
+    scatter: float
+    points: int
+    leverage: float
+
+    @staticmethod
+    def fit(
+        sizes: Float[ArrayLike, " points"], values: Float[ArrayLike, " points"]
+    ) -> "PowerLaw | None":
+        """`None` unless two different sizes have positive, finite values."""
+        sizes, values = np.asarray(sizes, np.float64), np.asarray(values, np.float64)
+        usable = np.isfinite(values) & (values > 0)
+        if np.unique(sizes[usable]).size < 2:
+            return None
+        x, y = np.log(sizes[usable]), np.log(values[usable])
+        dx, dy = x - x.mean(), y - y.mean()
+        leverage = float(dx @ dx)
+        slope = float(dx @ dy) / leverage
+        scatter = math.sqrt(np.sum((dy - slope * dx) ** 2) / max(x.size - 2, 1))
+        exponent = Estimate.around(slope, scatter / math.sqrt(leverage), x.size - 2)
+        return PowerLaw(exponent, float(x.mean()), float(y.mean()), scatter, x.size, leverage)
+
+    def log_at(self, size: float) -> Estimate:
+        """The logarithm of the typical value at `size`."""
+        distance = math.log(size) - self.log_size
+        error = self.scatter * math.sqrt(1 / self.points + distance**2 / self.leverage)
+        value = self.log_value + self.exponent.value * distance
+        return Estimate.around(value, error, self.points - 2)

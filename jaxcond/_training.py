@@ -1,0 +1,278 @@
+"""The one compiled optax loop."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from ._errors import InputError
+from ._parameters import split_parameters
+from ._precision import full_products
+from ._validation import count, random_key
+
+# An optax transformation, or a module with its `init` and `update`.
+Optimizer = Any
+Progress = Callable[[int, int], None]
+
+STORED_STEPS = 64
+_CHUNK_STEPS = 256
+_CHUNK_BYTES = 2**26
+
+
+class Step(NamedTuple):
+    """What a rule finds at one step. `extra` goes to optimizers that search along a line."""
+
+    gradient: PyTree
+    record: PyTree
+    state: PyTree = None
+    extra: Mapping[str, Any] = {}
+
+
+# Maps the parameters, its own state and the step's number to a `Step`. Keep its arrays in an
+# equinox module, so that new values do not compile the loop again.
+Rule = Callable[[PyTree, PyTree, Int[Array, ""]], Step]
+
+
+class Chunk(NamedTuple):
+    """The records of consecutive steps, each taken before its update, and where the run stands."""
+
+    steps: Int[np.ndarray, " length"]
+    records: PyTree[np.ndarray]
+    parameters: PyTree
+    optimizer_state: PyTree
+
+
+@final
+class PlainDescent(eqx.Module):
+    """`optax.sgd` with its rate as data, so that another rate needs no new compilation."""
+
+    learning_rate: Float[np.ndarray, ""] = eqx.field(converter=np.float64)
+
+    def init(self, parameters: PyTree) -> tuple[()]:
+        return ()
+
+    def update(
+        self, gradient: PyTree, state: tuple[()], parameters: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, tuple[()]]:
+        rate = jnp.asarray(self.learning_rate)
+        return jax.tree.map(lambda leaf: -rate.astype(leaf.dtype) * leaf, gradient), state
+
+
+def checked_optimizer(optimizer: Optimizer) -> Optimizer:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise InputError(
+            f"`optimizer` must be an optax optimizer, such as `optax.sgd(0.01)`, not {optimizer!r}."
+        )
+    return optimizer
+
+
+def accepting_extras(optimizer: Optimizer) -> Optimizer:
+    is_optax = isinstance(optimizer, optax.GradientTransformation)
+    return optax.with_extra_args_support(optimizer) if is_optax else optimizer
+
+
+def chunk_length(record_bytes: int) -> int:
+    return int(np.clip(_CHUNK_BYTES // max(record_bytes, 1), 1, _CHUNK_STEPS))
+
+
+@eqx.filter_jit
+def _first_record(rule: Rule, parameters: PyTree, state: PyTree) -> PyTree:
+    return rule(parameters, state, jnp.int32(0)).record
+
+
+@eqx.filter_jit
+def _initial_state(optimizer: Optimizer, parameters: PyTree) -> PyTree:
+    return optimizer.init(parameters)
+
+
+@eqx.filter_jit
+def _advance(
+    rule: Rule,
+    optimizer: Optimizer,
+    carry: tuple[PyTree, PyTree, PyTree],
+    records: PyTree,
+    first: Int[Array, ""],
+    length: Int[Array, ""],
+) -> tuple[tuple[PyTree, PyTree, PyTree], PyTree]:
+    def advance(index: Array, loop: tuple[tuple, PyTree]) -> tuple[tuple, PyTree]:
+        (parameters, optimizer_state, state), records = loop
+        step = rule(parameters, state, first + index)
+        updates, optimizer_state = accepting_extras(optimizer).update(
+            step.gradient, optimizer_state, parameters, **step.extra
+        )
+        records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, step.record)
+        return (optax.apply_updates(parameters, updates), optimizer_state, step.state), records
+
+    # The length is data, so one compilation serves every chunk and every number of steps.
+    return jax.lax.fori_loop(jnp.int32(0), length, advance, (carry, records))
+
+
+def run_chunks(
+    rule: Rule,
+    parameters: PyTree,
+    optimizer: Optimizer,
+    steps: int,
+    *,
+    state: PyTree = None,
+    length: int | None = None,
+) -> Iterator[Chunk]:
+    """Takes `steps` updates, and yields the records of steps 0 to `steps`, `length` at a time."""
+    with full_products():
+        record = eqx.filter_eval_shape(_first_record, rule, parameters, state)
+    length = length or chunk_length(sum(r.size * r.dtype.itemsize for r in jax.tree.leaves(record)))
+    blank = jax.tree.map(lambda leaf: np.zeros((length, *leaf.shape), leaf.dtype), record)
+    # A weak type would become a strong one in the first chunk, and compile the loop twice.
+    carry = jax.tree.map(_strong, (parameters, _initial_state(optimizer, parameters), state))
+
+    def advance(start: tuple, first: int, size: int) -> tuple[tuple, PyTree]:
+        with full_products():
+            end, records = _advance(rule, optimizer, start, blank, np.int32(first), np.int32(size))
+        return end, jax.tree.map(lambda leaf: np.asarray(leaf)[:size], records)
+
+    for first in range(0, steps + 1, length):
+        size = min(length, steps - first)
+        carry, records = advance(carry, first, size)
+        if size < length:
+            # The last record follows the last update, so its own update is thrown away.
+            _, last = advance(carry, steps, 1)
+            records = jax.tree.map(lambda *parts: np.concatenate(parts), records, last)
+        yield Chunk(np.arange(first, min(first + length, steps + 1)), records, *carry[:2])
+
+
+def _strong(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+        return leaf
+    host = np.asarray(leaf)
+    return jax.device_put(host.astype(jax.dtypes.canonicalize_dtype(host.dtype)))
+
+
+def log_spaced(steps: int, stored: int = STORED_STEPS) -> Int[np.ndarray, " stored"]:
+    """About `stored` step numbers, among them 0, 1 and the last."""
+    if steps < stored:
+        return np.arange(steps + 1)
+    return np.unique([0, 1, steps, *np.geomspace(1, steps, stored - 1).round().astype(int)])
+
+
+@final
+class Recorder:
+    """Keeps records at the wanted steps, and their maxima over all steps. A NaN stays a NaN."""
+
+    def __init__(self, wanted: Int[np.ndarray, " stored"]):
+        self._wanted = wanted
+        self._kept: list[tuple[np.ndarray, PyTree]] = []
+        self.maxima: PyTree = None
+
+    def add(self, steps: Int[np.ndarray, " length"], records: PyTree[np.ndarray]) -> None:
+        keep = np.isin(steps, self._wanted)
+        if keep.any():
+            self._kept.append(jax.tree.map(lambda leaf: leaf[keep], (steps, records)))
+        with np.errstate(invalid="ignore"):
+            maxima = jax.tree.map(lambda leaf: leaf.max(axis=0), records)
+            self.maxima = (
+                maxima if self.maxima is None else jax.tree.map(np.maximum, self.maxima, maxima)
+            )
+
+    def stored(self) -> tuple[Int[np.ndarray, " stored"], PyTree[np.ndarray]]:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self._kept)
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingRun:
+    """The trained model, with the loss and the records at the stored `steps`.
+
+    `maxima` is shaped like one record, and covers every step, stored or not.
+    """
+
+    model: PyTree
+    steps: Int[np.ndarray, " stored"]
+    losses: Float[np.ndarray, " stored"]
+    records: PyTree[np.ndarray]
+    maxima: PyTree[np.ndarray]
+
+
+def follow(
+    rule: Rule,
+    parameters: PyTree,
+    optimizer: Optimizer,
+    steps: int,
+    *,
+    state: PyTree = None,
+    stored: int = STORED_STEPS,
+    progress: Progress | None = None,
+) -> tuple[PyTree, Recorder]:
+    """Runs to the end, and gives the last parameters with what was recorded on the way."""
+    recorder = Recorder(log_spaced(count("steps", steps, least=0), count("stored", stored)))
+    for chunk in run_chunks(rule, parameters, checked_optimizer(optimizer), steps, state=state):
+        recorder.add(chunk.steps, chunk.records)
+        parameters = chunk.parameters
+        if progress is not None:
+            progress(int(chunk.steps[-1]), steps)
+    return parameters, recorder
+
+
+def descent_step(
+    loss: Callable[[PyTree], tuple[Float[Array, ""], PyTree]], parameters: PyTree
+) -> Step:
+    """The step for a function that returns a loss and a by-product, which are both recorded."""
+    (value, by_product), gradient = jax.value_and_grad(loss, has_aux=True)(parameters)
+    extra = {"value": value, "grad": gradient, "value_fn": lambda point: loss(point)[0]}
+    return Step(gradient, (value, by_product), extra=extra)
+
+
+@final
+class _LossRule(eqx.Module):
+    rest: PyTree
+    loss: Callable[..., Float[Array, ""]]
+    args: tuple
+    record: Callable[[PyTree], PyTree] | None
+    key: PRNGKeyArray | None
+
+    def __call__(self, parameters: PyTree, state: None, step: Int[Array, ""]) -> Step:
+        keys = () if self.key is None else (jax.random.fold_in(self.key, step),)
+
+        def loss(parameters: PyTree) -> tuple[Array, PyTree]:
+            model = eqx.combine(parameters, self.rest)
+            value = self.loss(model, *self.args, *keys)
+            if jnp.shape(value) != ():
+                raise InputError(f"`loss` must return a scalar, not shape {jnp.shape(value)}.")
+            return value, None if self.record is None else self.record(model)
+
+        return descent_step(loss, parameters)
+
+
+def train(
+    model: PyTree,
+    loss: Callable[..., Float[Array, ""]],
+    optimizer: Optimizer,
+    *,
+    steps: int,
+    args: tuple = (),
+    key: PRNGKeyArray | None = None,
+    trainable: PyTree | None = None,
+    record: Callable[[PyTree], PyTree] | None = None,
+    stored: int = STORED_STEPS,
+    progress: Progress | None = None,
+) -> TrainingRun:
+    """Minimises `loss(model, *args)` with an optax optimizer, in compiled chunks.
+
+    With a `key`, the loss gets a fresh one at each step as its last argument. `record(model)`
+    returns any pytree of arrays. It is kept at about `stored` log-spaced steps, and its maxima
+    cover every step, so memory does not grow with `steps`. `progress(done, steps)` is called
+    between chunks. The run keeps the model's dtype, with matrix products at full precision.
+    """
+    parameters, rest = split_parameters(model, trainable)
+    key = None if key is None else random_key(key)
+    args = jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, args)
+    rule = _LossRule(rest, loss, args, record, key)
+    parameters, recorder = follow(
+        rule, parameters, optimizer, steps, stored=stored, progress=progress
+    )
+    kept, (losses, records) = recorder.stored()
+    return TrainingRun(eqx.combine(parameters, rest), kept, losses, records, recorder.maxima[1])

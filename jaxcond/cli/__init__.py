@@ -1,0 +1,40 @@
+"""The `jaxcond` command. Each topic is imported only when its command runs."""
+
+import sys
+
+import typer
+
+from .._errors import InputError
+from ._ntk import ntk
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _overview() -> None:
+    """Run a formula of learning theory against the real computation.
+
+    Every command runs without a file on a built-in example. Exit status: 0 when it ran, 1 under
+    --strict unless the claim holds, 2 for bad input.
+    """
+
+
+app.command()(ntk)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # A console in a legacy encoding has no λ or Θ.
+    sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    try:
+        app(arguments, prog_name="jaxcond")
+    except InputError as error:
+        from ..report import printable
+
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,91 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._errors import InputError
+from . import _options as options
+from ._show import progress_bar, show
+
+
+def ntk(
+    file: Annotated[
+        Path | None, typer.Argument(help="A table with --target, or an .npz of x and y.")
+    ] = None,
+    target: options.Target = None,
+    widths: Annotated[str, typer.Option(help="Widths, with commas.")] = "32,64,128,256,512,1024",
+    depth: Annotated[int | None, typer.Option(min=1, help="Hidden layers. [default: 2]")] = None,
+    activation: Annotated[
+        str | None, typer.Option(help="relu, erf, gelu, tanh, … [default: relu]")
+    ] = None,
+    parameterization: Annotated[
+        str | None, typer.Option(help="ntk, standard or mup. [default: ntk]")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Your own make_model(width, key)."),
+    ] = None,
+    against: Annotated[str, typer.Option(help="infinite_width, linearized or auto.")] = "auto",
+    seeds: Annotated[int, typer.Option(min=1, help="Runs at each width.")] = 8,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Steps per run. [default: from the spectrum]")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="For the loss ½·Σ(f − y)². [default: 0.1/λmax]")
+    ] = None,
+    examples: Annotated[int, typer.Option(min=1, help="Use at most this many rows.")] = 128,
+    standardize: Annotated[
+        bool, typer.Option(help="Give inputs and numeric targets mean 0 and variance 1.")
+    ] = True,
+    classes: options.Classes = None,
+    decimal: options.Decimal = None,
+    tolerance: options.Tolerance = 0.05,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    strict: options.Strict = False,
+) -> None:
+    """At which width does the infinite-width kernel predict training, and why not before?"""
+    listed = _parse_widths(widths)
+    given = {"depth": depth, "activation": activation, "parameterization": parameterization}
+    architecture = {name: value for name, value in given.items() if value is not None}
+    if model and architecture:
+        raise InputError(f"--{next(iter(architecture))} shapes the built-in MLP, not your --model.")
+
+    import jax
+
+    from .._training import PlainDescent
+    from .._validation import positive
+    from ..ntk import sweep
+    from ..ntk.examples import smooth_regression
+    from ._examples import load_examples, prepare
+    from ._models import built_in_mlp, import_maker
+
+    optimizer = None
+    if learning_rate is not None:
+        optimizer = PlainDescent(positive("--learning-rate", learning_rate))
+    data = load_examples(file, target, classes, decimal, smooth_regression)
+    x, y, notes = prepare(data, examples, seed, standardize=standardize, flatten=not model)
+    make_model, note = import_maker(model) if model else built_in_mlp(x, y, **architecture)
+    with progress_bar("Training") as progress:
+        report = sweep(
+            make_model,
+            x,
+            y,
+            widths=listed,
+            seeds=seeds,
+            against=against.lower().replace("-", "_"),
+            optimizer=optimizer,
+            steps=steps,
+            key=jax.random.key(seed),
+            tolerance=tolerance,
+            progress=progress,
+        )
+    show(report.with_notes([*notes, note]), as_json=as_json, out=out, strict=strict)
+
+
+def _parse_widths(text: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"--widths must be positive whole numbers, as in 32,64,128, not {text!r}.")
+    return [int(part) for part in parts]

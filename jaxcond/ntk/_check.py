@@ -1,0 +1,144 @@
+import math
+
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
+
+from .._training import Optimizer, Progress
+from .._validation import positive
+from ..report import Report, Verdict
+from ._conditions import (
+    CAUSES,
+    ROUNDING_MARGIN,
+    budget_conditions,
+    linear_optimizer,
+    precision,
+    stable_step,
+)
+from ._network import Apply
+from ._objective import Loss
+from ._plan import Plan
+from ._problem import Problem
+from ._results import CheckDetails
+from ._run import run
+
+
+def check(
+    model: PyTree,
+    x: Shaped[ArrayLike, "examples ..."],
+    y: Shaped[ArrayLike, "examples ..."],
+    *,
+    against: str = "auto",
+    optimizer: Optimizer | None = None,
+    steps: int | None = None,
+    loss: Loss | None = None,
+    batch_size: int | None = None,
+    x_test: Shaped[ArrayLike, "tests ..."] | None = None,
+    key: PRNGKeyArray | None = None,
+    tolerance: float = 0.05,
+    trainable: PyTree | None = None,
+    apply: Apply | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Trains `model`, and says whether a frozen tangent kernel predicts its outputs.
+
+    `error` is max_t ‖f(t) − P(t)‖ / max_t ‖P(t) − f(0)‖ over every step, for the prediction P.
+    With `x_test` it is the worse of that on the training and on the test inputs.
+
+    `against` is `"infinite_width"`, `"linearized"` (the network's own initial kernel), or `"auto"`
+    for the first where the model has a rule. `loss(f, y)` is any scalar function of one batch,
+    ½·Σ(f − y)² by default. `optimizer` is optax's; by default plain descent with η·λmax = 0.1.
+    `steps` is by default enough to remove 80% of the loss, between 100 and 1000. `key` shuffles
+    minibatches. `trainable` is an equinox filter spec, and `apply(model, example)` calls a model
+    that needs state or other arguments.
+    """
+    tolerance = positive("tolerance", tolerance)
+    problem = Problem.of(
+        model,
+        x,
+        y,
+        against=against,
+        loss=loss,
+        batch_size=batch_size,
+        x_test=x_test,
+        key=key,
+        trainable=trainable,
+        apply=apply,
+    )
+    details = run(problem, Plan.of(problem, optimizer, steps), progress)
+    verdict, reason = judge(details, tolerance)
+    conditions = {
+        "linear_optimizer": linear_optimizer(details),
+        "stable_step": stable_step(details),
+        "precision": precision(details, tolerance),
+        **budget_conditions(
+            details.against, details.budget, details.error, details.rounding or 0, tolerance
+        ),
+    }
+    return Report.of(
+        topic="ntk",
+        claim=f"Training this network {claimed(details, tolerance)}.",
+        verdict=verdict,
+        reason=reason,
+        error=details.error,
+        tolerance=tolerance,
+        conditions=conditions,
+        details=details,
+        dtype=details.dtype,
+        causes=CAUSES,
+        notes=remarks(problem.no_rule if against == "auto" else None, details),
+    )
+
+
+def claimed(run: CheckDetails, tolerance: float) -> str:
+    if run.against == "linearized":
+        prediction = "its own linearisation (the same steps under its initial kernel)"
+    elif run.has_flow:
+        prediction = "gradient flow under the infinite-width kernel"
+    else:
+        prediction = "the same steps under the infinite-width kernel"
+    points = f"{run.outputs.shape[1]} training"
+    if run.test_outputs is not None:
+        points += f" and {run.test_outputs.shape[1]} test"
+    return (
+        f"follows {prediction}, on {points} examples and at every step, to within "
+        f"{100 * tolerance:.3g}% of the predicted movement"
+    )
+
+
+def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
+    if run.predicted is None:
+        outcome = f"The kernel changed by {run.kernel_change:.1%}"
+        if run.diverged_at is not None:
+            outcome = f"The run diverged at step {run.diverged_at}"
+        return "undecided", f"The optimizer is not linear, so there is no prediction. {outcome}."
+    if run.diverged_at is not None:
+        return "breaks", f"The run diverged at step {run.diverged_at}."
+    if run.error is None:
+        why = " The residual cannot be learned with this kernel." if run.unlearnable > 0.5 else ""
+        return "undecided", f"The prediction does not move, so there is nothing to compare.{why}"
+    if math.isinf(run.error):
+        return "breaks", "The prediction diverges, and the real run does not."
+    gap = f"The largest gap is {100 * run.error:.3g}% of the predicted movement"
+    rounding = run.rounding or 0.0
+    if (
+        precision(run, tolerance).holds is not True
+        and run.error <= tolerance + ROUNDING_MARGIN * rounding
+    ):
+        return "undecided", f"{gap}, but rounding alone could make {100 * rounding:.3g}%."
+    return ("holds" if run.error <= tolerance else "breaks"), f"{gap}."
+
+
+def remarks(no_rule: str | None, run: CheckDetails) -> list[str]:
+    notes = []
+    if no_rule:
+        notes.append(f"The model has no infinite-width kernel. {no_rule}")
+    if run.unlearnable > 1e-6:
+        notes.append(
+            f"{100 * run.unlearnable:.3g}% of the squared residual lies in the kernel's null "
+            "space: that part of y cannot be learned while the kernel stays frozen."
+        )
+    if run.learned is not None and 0 <= run.learned < 0.2:
+        notes.append(
+            f"Training removed only {100 * run.learned:.2g}% of the loss. The verdict covers this "
+            "stretch and says nothing of a longer run."
+        )
+    return notes

@@ -1,0 +1,100 @@
+"""The conditions of the kernel formula, from a run's measurements."""
+
+import math
+from collections.abc import Mapping
+
+from ..report import Condition
+from ._results import CheckDetails
+from ._run import linearity_threshold
+
+CAUSES = ("linear_optimizer", "stable_step", "precision")
+
+# A gap counts as real once it is this many times the estimate of rounding.
+ROUNDING_MARGIN = 3
+
+# For each term of the budget: its condition, and what a small and a large size mean.
+TERMS = {
+    "initial_kernel": (
+        "initial_kernel",
+        "The network's own kernel starts close to the infinite-width one.",
+        "The network's own kernel differs from the infinite-width one from the start. For freshly "
+        'drawn weights this falls as width^−½: widen the network, or use `against="linearized"`.',
+    ),
+    "step_size": (
+        "small_step",
+        "The optimizer's steps stay close to the predicted dynamics.",
+        "Discrete steps depart from the flow, and no width mends that. Lower the learning rate, "
+        'or use `against="linearized"`, which takes the same steps.',
+    ),
+    "kernel_drift": (
+        "constant_kernel",
+        "The kernel moves too little to matter.",
+        "The kernel moves during training: the network learns features. Widen it, shorten the run "
+        "or shrink the targets. Under muP it moves at every width.",
+    ),
+}
+
+
+def linear_optimizer(run: CheckDetails) -> Condition:
+    return Condition.at_most(
+        run.nonlinearity,
+        linearity_threshold(run.dtype),
+        holds="Updates were a linear function of past gradients, the same for every parameter.",
+        fails="Updates were not one linear function of past gradients, as with Adam, weight decay, "
+        "active clipping or rates that differ by layer, so a frozen kernel predicts nothing. Use "
+        "`optax.sgd`, with momentum or a schedule if you like, and freeze layers with `trainable`.",
+    )
+
+
+def stable_step(run: CheckDetails) -> Condition:
+    if run.learning_rate is None or run.stability_limit is None:
+        return Condition.undecided("Only a linear optimizer has a known limit.")
+    value, limit = run.learning_rate * run.curvature, run.stability_limit
+    message = "η·λmax is below this optimizer's limit."
+    if value >= limit:
+        message = (
+            "η·λmax is past this optimizer's limit: the loss first grows, and then the kernel "
+            "shrinks (the catapult) or the run diverges. Keep the learning rate below "
+            f"{limit / run.curvature:.3g}."
+        )
+    return Condition(
+        value < limit, value, limit, "necessary" if run.has_flow else "assumption", message
+    )
+
+
+def precision(run: CheckDetails, tolerance: float) -> Condition:
+    if run.rounding is None or not math.isfinite(run.rounding):
+        return Condition.undecided("There is no finite prediction to measure rounding against.")
+    remedy = "Use a larger tolerance" if run.dtype == "float64" else "Train in a wider dtype"
+    return Condition.at_most(
+        run.rounding,
+        tolerance / 2,
+        holds=f"Rounding in {run.dtype} is small beside the tolerance.",
+        fails=f"Rounding in {run.dtype}, of outputs and of small updates, limits the comparison. "
+        f"{remedy}, or let the run move further.",
+    )
+
+
+def budget_conditions(
+    against: str,
+    budget: Mapping[str, float],
+    error: float | None,
+    rounding: float,
+    tolerance: float,
+) -> dict[str, Condition]:
+    terms = list(TERMS) if against == "infinite_width" else ["kernel_drift"]
+    if error is None:
+        return {TERMS[term][0]: Condition.undecided("Nothing was compared.") for term in terms}
+    largest = max(terms, key=lambda term: budget[term])
+    conditions = {}
+    for term in terms:
+        (name, small, large), size = TERMS[term], budget[term]
+        holds, message = (True, small) if size <= tolerance else (False, large)
+        if holds and term == largest and error > tolerance:
+            holds = False
+            message = f"Only the sum of the terms is too large, and this is the largest. {large}"
+        # Rounding happens in the real run, so it shows up in this term alone.
+        if term == "kernel_drift" and not holds and size <= ROUNDING_MARGIN * rounding < math.inf:
+            holds, message = None, "Rounding could account for this term."
+        conditions[name] = Condition(holds, size, tolerance, "assumption", message)
+    return conditions

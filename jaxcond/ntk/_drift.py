@@ -1,0 +1,108 @@
+import dataclasses
+import functools
+import math
+from typing import Any, final
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float, PyTree, Shaped
+
+from .._errors import InputError
+from .._precision import coarsest_dtype, to_float64
+from .._validation import examples, positive
+from ..report import AbstractDetails, Condition, Panel, Report, Table
+from . import _plots
+from ._empirical import kernel_of
+from ._network import Apply, Network
+from ._problem import input_dtype, on_device, require_room, widened
+
+_SHOWN_ENTRIES = 2000
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class DriftDetails(AbstractDetails):
+    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels."""
+
+    kernel_change: float
+    growth: float
+    alignment: float
+    _entries: Float[np.ndarray, "2 shown"]
+
+    def panels(self) -> list[Panel]:
+        return [functools.partial(_plots.kernel_entries, self._entries)]
+
+    def tables(self) -> list[Table]:
+        facts = {"growth ‖Θ₁‖/‖Θ₀‖": self.growth, "cosine between Θ₀ and Θ₁": self.alignment}
+        return [Table.of_facts("The kernels", facts)]
+
+
+def relative_change(before: Any, after: Any) -> float:
+    """Infinite if the second kernel overflowed, and NaN if the first is zero."""
+    before, after = np.asarray(before), np.asarray(after)
+    if not np.isfinite(after).all():
+        return math.inf
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(after - before) / np.linalg.norm(before))
+
+
+def drift(
+    before: PyTree,
+    after: PyTree,
+    x: Shaped[ArrayLike, "examples ..."],
+    *,
+    tolerance: float = 0.05,
+    trainable: PyTree | None = None,
+    apply: Apply | None = None,
+) -> Report:
+    """How far the tangent kernel on `x` moved between two checkpoints, however they were trained.
+
+    `error` is ‖Θ_after − Θ_before‖/‖Θ_before‖, in the Frobenius norm.
+    """
+    tolerance = positive("tolerance", tolerance)
+    networks = [on_device(Network.of(model, trainable, apply)) for model in (before, after)]
+    shapes = [[leaf.shape for leaf in jax.tree.leaves(each.parameters)] for each in networks]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            "`before` and `after` must be checkpoints of one model, but their parameters have "
+            f"shapes {shapes[0]} and {shapes[1]}."
+        )
+    inputs = on_device(examples("x", x), input_dtype(networks[0]))
+    require_room(networks[0], len(inputs) * math.prod(networks[0].output_shape("x", inputs)))
+    first, last = (to_float64(widened(each, inputs)(kernel_of, each, inputs)) for each in networks)
+    if not np.isfinite(first).all():
+        raise InputError("The kernel of `before` is not finite. Look for NaN in its parameters.")
+
+    change = relative_change(first, last)
+    with np.errstate(all="ignore"):
+        norms = np.linalg.norm(first), np.linalg.norm(last)
+        growth, alignment = norms[1] / norms[0], np.vdot(first, last) / norms[0] / norms[1]
+    shown = np.random.default_rng(0).integers(first.size, size=min(first.size, _SHOWN_ENTRIES))
+    entries = np.stack([first.flat[shown], last.flat[shown]])
+    if math.isnan(change):
+        verdict, reason = "undecided", "The kernel is zero at both checkpoints."
+    elif not np.isfinite(last).all():
+        verdict, reason = "breaks", "The second checkpoint's kernel is not finite: it diverged."
+    else:
+        verdict = "holds" if change <= tolerance else "breaks"
+        reason = f"The kernel moved by {100 * change:.3g}% of its norm."
+    constant = Condition.at_most(
+        change,
+        tolerance,
+        "exact",
+        holds="The two kernels are close. That says nothing of the path between them.",
+        fails="The kernel moved, so a prediction from the first one no longer applies. A wider "
+        "network or a smaller learning rate moves it less.",
+    )
+    return Report.of(
+        topic="ntk",
+        claim=f"The tangent kernel on {len(inputs)} examples is the same at both checkpoints, "
+        f"to within {100 * tolerance:.3g}% of its norm.",
+        verdict=verdict,
+        reason=reason,
+        error=None if math.isnan(change) else change,
+        tolerance=tolerance,
+        conditions={"constant_kernel": constant},
+        details=DriftDetails(change, float(growth), float(alignment), entries),
+        dtype=coarsest_dtype(networks[0].parameters),
+    )

@@ -1,0 +1,92 @@
+"""What one checked run found."""
+
+import dataclasses
+import functools
+from typing import final
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ..report import AbstractDetails, Panel, Table
+from . import _plots
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Directions:
+    """The share of the initial residual that remains along eigen-directions of the kernel."""
+
+    eigenvalues: Float[np.ndarray, " directions"]
+    measured: Float[np.ndarray, "stored directions"]
+    predicted: Float[np.ndarray, "stored directions"]
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class CheckDetails(AbstractDetails):
+    """A run at its stored `steps`. Sizes are shares of the predicted `movement`, over every step.
+
+    - `budget`: the sizes of `initial_kernel`, `step_size` and `kernel_drift`; `gaps` has them at
+      the stored steps, and `finite_width` is the size of the first and the last together.
+    - `learned`: the share of the initial loss that training removed.
+    - `unlearnable`: the share of the squared residual in the kernel's null space.
+    - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm.
+    - `curvature`: λmax of the network's own kernel, times the loss's curvature.
+    - `loss_scale`: c in c·½·Σ(f − y)², or `None` for another loss.
+    - `nonlinearity`: the optimizer's largest departure from a linear one, at most 1.
+    - `rounding`: the size of the gap that rounding alone could make.
+
+    Without a prediction, `predicted` is `None` and `budget` is empty.
+    """
+
+    against: str
+    dtype: str
+    steps: Int[np.ndarray, " stored"]
+    outputs: Float[np.ndarray, "stored examples *outputs"]
+    test_outputs: Float[np.ndarray, "stored tests *outputs"] | None
+    losses: Float[np.ndarray, " stored"]
+    learned: float | None
+    unlearnable: float
+    condition_number: float
+    kernel_change: float
+    diverged_at: int | None
+    has_flow: bool
+    loss_scale: float | None
+    curvature: float
+    nonlinearity: float
+    predicted: Float[np.ndarray, "stored examples *outputs"] | None = None
+    test_predicted: Float[np.ndarray, "stored tests *outputs"] | None = None
+    learning_rate: float | None = None
+    stability_limit: float | None = None
+    movement: float | None = None
+    error: float | None = None
+    test_error: float | None = None
+    budget: dict[str, float] = dataclasses.field(default_factory=dict)
+    finite_width: float | None = None
+    gaps: dict[str, Float[np.ndarray, " stored"]] = dataclasses.field(default_factory=dict)
+    rounding: float | None = None
+    directions: Directions | None = None
+
+    def panels(self) -> list[Panel]:
+        panels = [functools.partial(_plots.losses, self)]
+        if self.gaps:
+            panels.append(functools.partial(_plots.gaps, self))
+        if self.directions is not None:
+            panels.append(functools.partial(_plots.directions, self.steps, self.directions))
+        return panels
+
+    def facts(self) -> dict[str, object]:
+        is_scaled = self.loss_scale not in (None, 1.0)
+        return {
+            "steps": int(self.steps[-1]) if self.diverged_at is None else None,
+            "diverged at step": self.diverged_at,
+            "learning rate": self.learning_rate,
+            "loss, as a multiple of ½·Σ(f − y)²": self.loss_scale if is_scaled else None,
+            "share of the loss removed": self.learned,
+            "kernel change ‖Θ_end − Θ₀‖/‖Θ₀‖": self.kernel_change,
+            "kernel's condition number": self.condition_number,
+            "error on the test inputs": self.test_error,
+        }
+
+    def tables(self) -> list[Table]:
+        return [Table.of_facts("The run", self.facts())]

@@ -1,0 +1,231 @@
+"""Training a network beside its predictions, and measuring the gaps at every step."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._precision import coarsest_dtype, epsilon, float64_scope, to_numpy
+from .._training import PlainDescent, Progress, Recorder, chunk_length, log_spaced
+from ._drift import relative_change
+from ._objective import Objective
+from ._optimizer import LinearPart, Watched, WatchedState
+from ._plan import Plan, curvature
+from ._problem import Problem
+from ._results import CheckDetails, Directions
+from ._rounding import rounding_gap
+from ._trajectories import Stretch, closed_form, real_run, recursion
+
+# Each gap is one trajectory minus another.
+_GAPS = {
+    "initial_kernel": ("own_flow", "limit"),
+    "step_size": ("own_steps", "own_flow"),
+    "kernel_drift": ("real", "own_steps"),
+}
+_SHOWN_DIRECTIONS = 6
+
+
+def linearity_threshold(dtype: Any) -> float:
+    return math.sqrt(epsilon(dtype)) / 4
+
+
+def run(problem: Problem, plan: Plan, progress: Progress | None = None) -> CheckDetails:
+    network, response = problem.network, plan.response
+    linear = LinearPart.of(plan.optimizer, network.parameters)
+    is_watched = response is not None and not isinstance(linear, PlainDescent)
+    optimizer = Watched(plan.optimizer, linear) if is_watched else plan.optimizer  # pyright: ignore[reportArgumentType]
+    length = chunk_length(8 * 8 * problem.start.size)
+    has_flow = (
+        response is not None
+        and response.is_plain
+        and plan.loss_scale is not None
+        and problem.objective.batch_size is None
+    )
+    streams = _predictions(problem, plan, linear, length, has_flow)
+    predictor = "limit" if problem.against == "infinite_width" else "own_steps"
+
+    recorder = Recorder(log_spaced(plan.steps))
+    parameters, departure, diverged_at, dual = network.parameters, 0.0, None, None
+    for chunk in real_run(problem, optimizer, plan.steps, length):
+        stretches = {name: next(stream) for name, stream in streams.items()}
+        moved = {name: stretch.movement for name, stretch in stretches.items()}
+        moved["real"] = chunk.records.astype(np.float64) - problem.start[None]
+        records = {"outputs": chunk.records}
+        if streams:
+            dual = stretches[predictor].dual
+            records |= {"predicted": moved[predictor], "sizes": _sizes(problem, moved, predictor)}
+        recorder.add(chunk.steps, records)
+        parameters = chunk.parameters
+        if isinstance(chunk.optimizer_state, WatchedState):
+            departure = float(chunk.optimizer_state.departure)
+        is_finite = np.isfinite(moved["real"]).all(axis=1)
+        if not is_finite.all():
+            diverged_at = int(chunk.steps[np.argmin(is_finite)])
+            break
+        if progress is not None:
+            progress(int(chunk.steps[-1]), plan.steps)
+
+    steps, stored = recorder.stored()
+    dtype = coarsest_dtype(network.parameters, stored["outputs"])
+    outputs = stored["outputs"].astype(np.float64)
+    details = CheckDetails(
+        against=problem.against,
+        dtype=np.dtype(dtype).name,
+        steps=steps,
+        **_split(problem, "outputs", outputs),
+        **_outcome(problem, outputs, parameters if diverged_at is None else None),
+        diverged_at=diverged_at,
+        has_flow=has_flow,
+        loss_scale=plan.loss_scale,
+        curvature=curvature(problem, problem.own, plan.loss_scale),
+        nonlinearity=1.0 if response is None else departure,
+    )
+    if response is None or dual is None or departure > linearity_threshold(dtype):
+        return details
+    predicted = stored["predicted"] + problem.start[None]
+    rounding = _norms(problem, rounding_gap(problem, stored["outputs"][0], dual, plan.steps)[None])
+    return dataclasses.replace(
+        details,
+        **_split(problem, "predicted", predicted),
+        **_relative(problem, recorder, stored["sizes"], rounding[0]),
+        learning_rate=response.learning_rate,
+        stability_limit=response.stability_limit,
+        directions=_directions(problem, plan, outputs, predicted),
+    )
+
+
+def _predictions(
+    problem: Problem, plan: Plan, linear: Any, length: int, has_flow: bool
+) -> dict[str, Iterator[Stretch]]:
+    if plan.response is None:
+        return {}
+    rate = plan.response.learning_rate * (plan.loss_scale or 1)
+
+    def stream(kernel: Any, *, flow: bool) -> Iterator[Stretch]:
+        if has_flow:
+            return closed_form(problem, kernel, rate, plan.steps, length, flow=flow)
+        return recursion(problem, kernel, linear, plan.steps, length)
+
+    streams = {"own_steps": stream(problem.own, flow=False)}
+    if problem.against == "infinite_width":
+        streams["limit"] = stream(problem.reference, flow=True)
+        if has_flow:
+            streams["own_flow"] = stream(problem.own, flow=True)
+    return streams
+
+
+def _norms(problem: Problem, rows: Float[np.ndarray, "steps rows"]) -> Float[np.ndarray, "steps 2"]:
+    """Over the training outputs and over the test outputs. What overflowed is infinite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        parts = np.split(rows, [problem.f0.size], axis=1)
+        norms = np.stack([np.linalg.norm(part, axis=1) for part in parts], axis=1)
+    return np.where(np.isnan(norms), np.inf, norms)
+
+
+def _sizes(problem: Problem, moved: dict[str, np.ndarray], predictor: str) -> dict[str, np.ndarray]:
+    moved = {"own_flow": moved["own_steps"], **moved}
+    terms = _GAPS if predictor == "limit" else {"kernel_drift": _GAPS["kernel_drift"]}
+
+    def difference(after: str, before: str) -> np.ndarray:
+        # Without a flow two trajectories are one, and their gap is 0 even where it overflows.
+        is_same = moved[after] is moved[before]
+        return np.zeros_like(moved[after]) if is_same else moved[after] - moved[before]
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        gaps = {name: difference(*pair) for name, pair in terms.items()}
+        gaps["finite_width"] = gaps["kernel_drift"] + gaps.get("initial_kernel", 0)
+        gaps |= {"error": moved["real"] - moved[predictor], "movement": moved[predictor]}
+    return {name: _norms(problem, gap) for name, gap in gaps.items()}
+
+
+def _relative(
+    problem: Problem, recorder: Recorder, sizes: dict[str, np.ndarray], rounding: np.ndarray
+) -> dict[str, Any]:
+    """Gaps as shares of the predicted movement: the worse of the training and the test outputs."""
+    maxima = dict(recorder.maxima["sizes"])
+    movement = maxima.pop("movement")
+    extent = np.linalg.norm(problem.f0) + np.linalg.norm(np.asarray(problem.objective.y, float))
+    is_still = movement <= 64 * epsilon(np.float64) * extent
+    if is_still[0]:
+        return {"movement": 0.0}
+    scale = np.where(is_still, movement[0], movement)
+
+    def shares(norms: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(norms / scale, nan=np.inf, posinf=np.inf)
+
+    worst = {name: float(shares(norms).max()) for name, norms in maxima.items()}
+    return {
+        "movement": float(movement[0]),
+        "error": worst.pop("error"),
+        "test_error": None if problem.x_test is None else float(shares(maxima["error"])[1]),
+        "finite_width": worst.pop("finite_width"),
+        "budget": {name: worst[name] for name in _GAPS if name in worst},
+        "gaps": {name: shares(sizes[name]).max(axis=1) for name in ("error", *worst)},
+        "rounding": float(shares(rounding).max()),
+    }
+
+
+def _split(problem: Problem, name: str, rows: Float[np.ndarray, "steps rows"]) -> dict[str, Any]:
+    shaped = rows.reshape(len(rows), -1, *problem.shown_shape)
+    train, test = np.split(shaped, [len(problem.x)], axis=1)
+    return {name: train, f"test_{name}": None if problem.x_test is None else test}
+
+
+@eqx.filter_jit
+def _loss(objective: Objective, f: Array) -> Array:
+    return objective.loss(f, objective.y)
+
+
+def _outcome(problem: Problem, outputs: np.ndarray, parameters: Any) -> dict[str, Any]:
+    """What can be said of the run without a prediction. `parameters` is `None` if it diverged."""
+    f0, objective = problem.f0, problem.precise_objective
+    trained = outputs[:, : f0.size].reshape(len(outputs), *f0.shape)
+    spectrum = problem.reference.spectrum
+    with float64_scope():
+        losses = np.array([_loss(objective, f) for f in trained])
+        condition_number, unlearnable = _conditioning(spectrum, objective, f0)
+    change = math.inf
+    if parameters is not None:
+        change = relative_change(problem.own.train, problem.kernel_at(parameters, problem.x))
+    with np.errstate(invalid="ignore", over="ignore"):
+        learned = float(1 - losses[-1] / losses[0]) if losses[0] > 0 else None
+    return {
+        "losses": losses,
+        "learned": learned if parameters is not None else None,
+        "kernel_change": change,
+        "condition_number": float(condition_number),
+        "unlearnable": float(unlearnable),
+    }
+
+
+@eqx.filter_jit
+def _conditioning(spectrum: Any, objective: Objective, f0: Array) -> tuple[Array, Array]:
+    gradient = jax.grad(objective.loss)(f0, objective.y)
+    return spectrum.condition_number(), spectrum.unlearnable(gradient)
+
+
+def _directions(
+    problem: Problem, plan: Plan, outputs: np.ndarray, predicted: np.ndarray
+) -> Directions | None:
+    """Residuals along the eigen-directions in which most is learned."""
+    if plan.loss_scale is None or not np.isfinite(predicted).all():
+        return None
+    spectrum, size = to_numpy(problem.reference.spectrum), problem.f0.size
+    y = np.asarray(problem.objective.y, np.float64).ravel()
+    start = spectrum.coordinates(problem.start[:size] - y)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = np.linalg.norm(
+            spectrum.coordinates(predicted[-1, :size] - problem.start[:size]), axis=1
+        )
+        chosen = np.sort(np.argsort(-moved)[:_SHOWN_DIRECTIONS])[::-1]
+        chosen = chosen[np.any(start[chosen] != 0, axis=1) & (spectrum.values[chosen] > 0)]
+        weights = start[chosen] / np.sum(start[chosen] ** 2, axis=1, keepdims=True)
+        readers = np.einsum("rm,mc->rcm", spectrum.vectors[:, chosen], weights).reshape(size, -1)
+        remaining = [(rows[:, :size] - y[None]) @ readers for rows in (outputs, predicted)]
+    return Directions(spectrum.values[chosen], *remaining)

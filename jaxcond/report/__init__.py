@@ -1,0 +1,19 @@
+"""What a check returns, and its text, JSON, HTML and plots. No topic is known here."""
+
+from ._condition import Condition, Role
+from ._details import AbstractDetails, Panel, Table
+from ._figures import as_label
+from ._report import Report, Verdict
+from ._text import printable
+
+__all__ = [
+    "AbstractDetails",
+    "Condition",
+    "Panel",
+    "Report",
+    "Role",
+    "Table",
+    "Verdict",
+    "as_label",
+    "printable",
+]

@@ -1,0 +1,69 @@
+"""Drawing a report's panels."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ._condition import Condition
+from ._details import Panel
+from ._text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_PANEL_INCHES = (5.4, 3.9)
+_STATUS_COLOURS = {True: "tab:green", False: "tab:red", None: "tab:gray"}
+
+
+def as_label(text: object) -> str:
+    """A user's text for a plot, where a pair of dollar signs would start a formula."""
+    return printable(str(text)).replace("$", r"\$")
+
+
+def conditions_panel(conditions: Mapping[str, Condition]) -> Panel:
+    """The one plot that needs no details, for a report that was loaded."""
+
+    def draw(axes: "Axes") -> None:
+        for row, condition in enumerate(conditions.values()):
+            factor = math.log10(min(condition.excess, 1e6)) if condition.holds is not None else 0
+            length = -factor if condition.holds else factor
+            axes.barh(row, length, color=_STATUS_COLOURS[condition.holds])
+        labels = [f"{as_label(name)} ({item.status})" for name, item in conditions.items()]
+        axes.set_yticks(range(len(labels)), labels)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set(title="Conditions", xlabel="powers of ten past the threshold (at most 6)")
+
+    return draw
+
+
+def _draw(figure: "Figure", panels: list[Panel]) -> "Figure":
+    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    rows = math.ceil(len(panels) / columns)
+    figure.set_size_inches(_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
+    for index, panel in enumerate(panels, start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        axes.spines[["top", "right"]].set_visible(False)
+        panel(axes)
+    return figure
+
+
+def to_figure(panels: list[Panel]) -> "Figure":
+    from matplotlib import pyplot
+
+    return _draw(pyplot.figure(layout="constrained"), panels)
+
+
+def to_image(panel: Panel) -> dict[str, str]:
+    """A panel's title and its PNG in base 64, drawn without touching pyplot's state."""
+    from matplotlib.figure import Figure
+
+    figure = _draw(Figure(layout="constrained"), [panel])
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=150, metadata={"Software": None})
+    return {
+        "title": figure.axes[0].get_title(),
+        "png": base64.b64encode(buffer.getvalue()).decode(),
+    }

@@ -1,0 +1,174 @@
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, final
+
+from .._errors import InputError
+from .._output import check_destination, write_whole
+from ._condition import Condition
+from ._data import from_plain, to_plain
+from ._details import AbstractDetails, Panel, Table
+from ._environment import describe_environment
+from ._figures import conditions_panel, to_figure
+from ._html import Images, read_page, to_html
+from ._text import to_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Verdict = Literal["holds", "breaks", "undecided"]
+
+FORMAT = 1
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """The outcome of comparing a formula with the real computation.
+
+    `verdict` comes from that comparison, never from the conditions alone. `error` is `None` where
+    nothing could be compared. `failed` names the failed conditions, a cause before its
+    consequences and then the largest first; it is `("unexplained",)` for a break that none
+    accounts for. `details` holds the topic's results, as plain data in a loaded report.
+    """
+
+    topic: str
+    claim: str
+    verdict: Verdict
+    reason: str
+    error: float | None
+    tolerance: float
+    conditions: Mapping[str, Condition]
+    failed: tuple[str, ...]
+    details: Any
+    environment: Mapping[str, str]
+    tables: tuple[Table, ...] = ()
+    notes: tuple[str, ...] = ()
+    images: Images = ()
+
+    @staticmethod
+    def of(
+        *,
+        topic: str,
+        claim: str,
+        verdict: Verdict,
+        reason: str,
+        error: float | None,
+        tolerance: float,
+        conditions: Mapping[str, Condition],
+        details: AbstractDetails,
+        dtype: Any,
+        causes: Sequence[str] = (),
+        notes: Iterable[str] = (),
+    ) -> "Report":
+        """For checks. `causes` lists, in order, the conditions whose failure explains others'."""
+        if verdict == "holds" and (error is None or not math.isfinite(error)):
+            verdict, reason = "undecided", "The comparison gave no finite error."
+
+        def rank(name: str) -> tuple[int, float]:
+            return (causes.index(name) if name in causes else len(causes), -conditions[name].excess)
+
+        failed = sorted((name for name in conditions if conditions[name].holds is False), key=rank)
+        return Report(
+            topic=topic,
+            claim=claim,
+            verdict=verdict,
+            reason=reason,
+            error=None if error is None else float(error),
+            tolerance=float(tolerance),
+            conditions=dict(conditions),
+            failed=tuple(failed) or (("unexplained",) if verdict == "breaks" else ()),
+            details=details,
+            environment=describe_environment(dtype),
+            tables=tuple(details.tables()),
+            notes=tuple(notes),
+        )
+
+    def with_notes(self, notes: Iterable[str]) -> "Report":
+        return dataclasses.replace(self, notes=(*notes, *self.notes))
+
+    def ranked_conditions(self) -> list[tuple[str, Condition]]:
+        """The failed conditions in their order, then the others."""
+        names = dict.fromkeys([*self.failed, *self.conditions])
+        return [(name, self.conditions[name]) for name in names if name in self.conditions]
+
+    def assert_holds(self) -> None:
+        """Raises `AssertionError`, with the whole report, on "breaks" and on "undecided"."""
+        if self.verdict != "holds":
+            raise AssertionError(str(self))
+
+    def panels(self) -> list[Panel]:
+        own = self.details.panels() if isinstance(self.details, AbstractDetails) else []
+        return own or [conditions_panel(self.conditions)]
+
+    def plot(self) -> "Figure":
+        """The topic's plots in one figure. For a loaded report, a plot of the conditions."""
+        return to_figure(self.panels())
+
+    def to_data(self) -> dict[str, Any]:
+        names = [field.name for field in dataclasses.fields(self) if field.name != "images"]
+        return {"format": FORMAT, **{name: to_plain(getattr(self, name)) for name in names}}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_data(), allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained `.html` page, or `.json`."""
+        path = check_destination(path)
+        write_whole(path, self.to_json() if _is_json(path) else to_html(self, "page.html"))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        """Reads either kind of file that `save` writes."""
+        path = Path(path)
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            text, images = (text, ()) if _is_json(path) else read_page(text)
+            data = json.loads(text)
+            version = data["format"]
+            if version == FORMAT:
+                return _from_data(data, images)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is not a whole jaxcond report ({error!r}).") from None
+        raise InputError(
+            f"{path} has report format {version!r}, and this jaxcond reads format {FORMAT}. "
+            "Upgrade jaxcond."
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Report is not true or false. Call `report.assert_holds()`, or test `report.verdict`."
+        )
+
+    def __str__(self) -> str:
+        return to_text(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"Report(topic={self.topic!r}, verdict={self.verdict!r}, error={self.error!r}, "
+            f"failed={self.failed!r})"
+        )
+
+    def _repr_html_(self) -> str:
+        return to_html(self, "report.html")
+
+
+def _from_data(data: dict[str, Any], images: Images) -> Report:
+    return Report(
+        **{name: data[name] for name in ("topic", "claim", "verdict", "reason", "environment")},
+        **{name: from_plain(data[name]) for name in ("error", "tolerance", "details")},
+        conditions={name: Condition(**item) for name, item in data["conditions"].items()},
+        failed=tuple(data["failed"]),
+        tables=tuple(Table.of(**table) for table in data["tables"]),
+        notes=tuple(data["notes"]),
+        images=images,
+    )
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"

@@ -1,0 +1,64 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxcond
+
+ROOT = Path(__file__).parents[1]
+
+
+def output_of(program):
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_importing_sets_no_flag_and_loads_no_display_library():
+    program = """
+import sys, jax, equinox, optax
+before = dict(jax.config.values)
+import jaxcond
+for name in jaxcond.__all__:
+    getattr(jaxcond, name)
+changed = [name for name in before if jax.config.values[name] != before[name]]
+print(changed, {"matplotlib", "pandas", "typer", "rich", "jinja2"} & set(sys.modules))
+"""
+    assert output_of(program) == "[] set()"
+
+
+def test_help_does_not_import_jax():
+    program = """
+import sys
+from jaxcond.cli import main
+try:
+    main(["--help"])
+except SystemExit:
+    print("jax" in sys.modules)
+"""
+    assert output_of(program).endswith("False")
+
+
+def test_no_private_jax_module_is_used():
+    sources = Path(jaxcond.__file__).parent.rglob("*.py")
+    assert [path for path in sources if "jax._src" in path.read_text("utf-8")] == []
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_in(page)
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_documented_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    program = "\n".join(examples_in(page))
+    exec(compile(program, page.name, "exec"), {})
+    printed = capsys.readouterr().out.splitlines()
+    for promised in re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE):
+        assert promised in printed
