@@ -25,12 +25,15 @@ def _arc_coefficients(degree: int) -> list[float]:
     return chebyshev.cutdeg(degree).convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
-def _arc(m: Array) -> Array:
-    """arccos(1 − m)/√m on [0, 1], to rounding. XLA does not vectorise its own arccos on a CPU."""
-    *lower, highest = _arc_coefficients(18 if m.dtype == jnp.float64 else 8)
-    total = jnp.full_like(m, highest)
-    for coefficient in reversed(lower):
-        total = total * m + coefficient
+def _arc(m: Array, *, integrated: bool = False) -> Array:
+    """arccos(1 − m)/√m on [0, 1], to rounding. XLA does not vectorise its own arccos on a CPU.
+
+    `integrated` gives the integral of that angle t over m, which is sin t − t·cos t, over m·√m.
+    """
+    total = jnp.zeros_like(m)
+    terms = _arc_coefficients(18 if m.dtype == jnp.float64 else 8)
+    for n, term in reversed(list(enumerate(terms))):
+        total = total * m + (term / (n + 1.5) if integrated else term)
     return total
 
 
@@ -50,13 +53,16 @@ class RectifierRule(AbstractRule):
     def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
         power, bend = (1 + self.slope**2) / 2, (1 - self.slope) ** 2 / (2 * math.pi)
         versine = pairs.gap * one.extras * two.extras
-        folded = jnp.minimum(versine, 2 - versine)
+        obtuse = versine > 1
+        folded = jnp.where(obtuse, 2 - versine, versine)
         chord = root(folded)
         acute = chord * _arc(folded)
-        angle = jnp.where(versine > 1, math.pi - acute, acute)
-        sine = chord * jnp.sqrt(2 - folded)
+        angle = jnp.where(obtuse, math.pi - acute, acute)
+        # sin(angle) − angle·cos(angle)
+        excess = chord * folded * _arc(folded, integrated=True)
+        excess += jnp.where(obtuse, math.pi * (versine - 1), 0)
         return Pairs(
-            power * pairs.gap - bend * one.std * two.std * (sine - angle * (1 - versine)),
+            power * pairs.gap - bend * one.std * two.std * excess,
             (power - bend * angle) * pairs.ntk,
         )
 

@@ -1,6 +1,7 @@
 """The kernels of a network at infinite width."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from .._parameters import split_parameters
 from .._precision import MATMUL_PRECISION
 from .._validation import count, examples
 from ._architecture import read_rules
-from ._rules import AbstractRule, Pairs, Side, Tile, reciprocal, root
+from ._rules import AbstractRule, DenseRule, Pairs, Side, Tile, reciprocal, root
 
-_CPU_TILE, _ACCELERATOR_TILE = 256, 2048
+Stage = list[AbstractRule]
+
+_CPU_TILE, _ACCELERATOR_TILE = 512, 2048
 # Where 1 − |correlation| is below this, a matrix product has lost too many of its digits.
 _NEARLY_PARALLEL = 2.0**-8
 
@@ -90,10 +93,11 @@ def _kernels(
     x = jnp.concatenate([part.astype(dtype) for part in (x1, x2) if part is not None])
     x /= math.sqrt(x.shape[1])
     std = root((x**2).sum(axis=1))
-    sides = []
-    for rule in rules:
-        sides.append(Side(std, *rule.examples(std)))
-        std = sides[-1].new_std
+    runs = jax.tree.map(lambda scale: scale.astype(dtype), _runs(rules))
+    input_std, sides = std, []
+    for run in runs:
+        std, run_sides = jax.lax.scan(_stage_examples, std, run)
+        sides.append(run_sides)
 
     (height, tops), (width, lefts) = (_cover(size, tile) for size in shape)
     corners = [(top, left) for top in tops for left in lefts if top <= left or not symmetric]
@@ -103,21 +107,23 @@ def _kernels(
     def compute(top: Array, left: Array) -> Kernels:
         left += 0 if symmetric else shape[0]
         cut = jax.lax.dynamic_slice_in_dim
-        ones = jax.tree.map(lambda leaf: cut(leaf, top, height, -1)[..., :, None], sides)
-        twos = jax.tree.map(lambda leaf: cut(leaf, left, width, -1)[..., None, :], sides)
+        leaves = input_std, std, sides
+        first1, last1, ones = jax.tree.map(lambda a: cut(a, top, height, -1)[..., :, None], leaves)
+        first2, last2, twos = jax.tree.map(lambda a: cut(a, left, width, -1)[..., None, :], leaves)
         same = top + rows == left + columns
-        gap = _input_gap(cut(x, top, height), cut(x, left, width), ones[0].std, twos[0].std, same)
+        gap = _input_gap(cut(x, top, height), cut(x, left, width), first1, first2, same)
         pairs = Pairs(gap, jnp.zeros_like(gap))
-        for rule, one, two in zip(rules, ones, twos, strict=True):
-            pairs = rule.pairs(one, two, pairs)
-        return Kernels(pairs.ntk, ones[-1].new_std * twos[-1].new_std - pairs.gap)
+        for run in zip(runs, ones, twos, strict=True):
+            # Always true. XLA cannot fuse across a branch, as it would across a loop of one turn.
+            pairs = jax.lax.cond(top >= 0, _run_pairs, lambda pairs, _: pairs, pairs, run)
+        return Kernels(pairs.ntk, last1 * last2 - pairs.gap)
 
     def fill(kernels: Kernels, corner: Array) -> tuple[Kernels, None]:
         top, left = corner
 
         def place(kernel: Array, block: Tile) -> Array:
             if symmetric:
-                block = jnp.where((top == left) & (rows > columns), block.T, block)
+                block = jax.lax.cond(top == left, _mirrored, lambda block: block, block)
                 kernel = jax.lax.dynamic_update_slice(kernel, block.T, (left, top))
             return jax.lax.dynamic_update_slice(kernel, block, (top, left))
 
@@ -125,6 +131,40 @@ def _kernels(
 
     empty = jnp.zeros(shape, dtype)
     return jax.lax.scan(fill, Kernels(empty, empty), np.array(corners, np.int32))[0]
+
+
+def _runs(rules: list[AbstractRule]) -> list[Stage]:
+    """The rules in stages that end with a dense layer, and like neighbours stacked for `scan`.
+
+    Unrolled, XLA recomputes all earlier layers inside each later one, and compiles every copy.
+    """
+    ends = [index + 1 for index, rule in enumerate(rules) if isinstance(rule, DenseRule)]
+    stages = [rules[a:b] for a, b in itertools.pairwise([0, *ends, len(rules)]) if a < b]
+    return [
+        jax.tree.map(lambda *leaves: jnp.stack(leaves), *run)
+        for _, run in itertools.groupby(stages, key=jax.tree.structure)
+    ]
+
+
+def _stage_examples(std: Array, stage: Stage) -> tuple[Array, list[Side]]:
+    sides = []
+    for rule in stage:
+        sides.append(Side(std, *rule.examples(std)))
+        std = sides[-1].new_std
+    return std, sides
+
+
+def _run_pairs(pairs: Pairs, run: tuple[Stage, list[Side], list[Side]]) -> Pairs:
+    def stage(pairs: Pairs, item: tuple[Stage, list[Side], list[Side]]) -> tuple[Pairs, None]:
+        for rule, one, two in zip(*item, strict=True):
+            pairs = rule.pairs(one, two, pairs)
+        return pairs, None
+
+    return jax.lax.scan(stage, pairs, run)[0]
+
+
+def _mirrored(block: Tile) -> Tile:
+    return jnp.where(jnp.tri(len(block), dtype=bool), block.T, block)
 
 
 def _cover(length: int, tile: int) -> tuple[int, list[int]]:
