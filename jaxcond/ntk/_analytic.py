@@ -123,14 +123,14 @@ def _kernels(
 
         def place(kernel: Array, block: Tile) -> Array:
             if symmetric:
-                block = jax.lax.cond(top == left, _mirrored, lambda block: block, block)
+                block = jnp.where((top == left) & (rows > columns), block.T, block)
                 kernel = jax.lax.dynamic_update_slice(kernel, block.T, (left, top))
             return jax.lax.dynamic_update_slice(kernel, block, (top, left))
 
         return jax.tree.map(place, kernels, compute(top, left)), None
 
     empty = jnp.zeros(shape, dtype)
-    return jax.lax.scan(fill, Kernels(empty, empty), np.array(corners, np.int32))[0]
+    return jax.lax.scan(fill, Kernels(empty, empty), jnp.array(corners, jnp.int32))[0]
 
 
 def _runs(rules: list[AbstractRule]) -> list[Stage]:
@@ -161,10 +161,6 @@ def _run_pairs(pairs: Pairs, run: tuple[Stage, list[Side], list[Side]]) -> Pairs
         return pairs, None
 
     return jax.lax.scan(stage, pairs, run)[0]
-
-
-def _mirrored(block: Tile) -> Tile:
-    return jnp.where(jnp.tri(len(block), dtype=bool), block.T, block)
 
 
 def _cover(length: int, tile: int) -> tuple[int, list[int]]:
