@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ._training import TrainingRun, train
     from .report import Condition, Report
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Condition",
     "Estimate",

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 Tree = TypeVar("Tree")
+# A compiled function takes either, and only NumPy keeps float64 outside the scope.
+AnyArray = jax.Array | np.ndarray
 
 MATMUL_PRECISION = "highest"
 

@@ -52,7 +52,10 @@ class Chunk(NamedTuple):
 class PlainDescent(eqx.Module):
     """`optax.sgd` with its rate as data, so that another rate needs no new compilation."""
 
-    learning_rate: Float[np.ndarray, ""] = eqx.field(converter=np.float64)
+    learning_rate: Float[np.ndarray, ""]
+
+    def __init__(self, learning_rate: float):
+        self.learning_rate = np.asarray(learning_rate, np.float64)
 
     def init(self, parameters: PyTree) -> tuple[()]:
         return ()
@@ -97,12 +100,12 @@ def _advance(
     optimizer: Optimizer,
     carry: tuple[PyTree, PyTree, PyTree],
     records: PyTree,
-    first: Int[Array, ""],
-    length: Int[Array, ""],
+    first: np.int32,
+    length: np.int32,
 ) -> tuple[tuple[PyTree, PyTree, PyTree], PyTree]:
     def advance(index: Array, loop: tuple[tuple, PyTree]) -> tuple[tuple, PyTree]:
         (parameters, optimizer_state, state), records = loop
-        step = rule(parameters, state, first + index)
+        step = rule(parameters, state, index + first)
         updates, optimizer_state = accepting_extras(optimizer).update(
             step.gradient, optimizer_state, parameters, **step.extra
         )

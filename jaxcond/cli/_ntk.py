@@ -13,7 +13,10 @@ def ntk(
         Path | None, typer.Argument(help="A table with --target, or an .npz of x and y.")
     ] = None,
     target: options.Target = None,
-    widths: Annotated[str, typer.Option(help="Widths, with commas.")] = "32,64,128,256,512,1024",
+    widths: Annotated[
+        str | None,
+        typer.Option(help="With commas. [default: 32,64,…,1024; without a file, 32,128,512,2048]"),
+    ] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="Hidden layers. [default: 2]")] = None,
     activation: Annotated[
         str | None, typer.Option(help="relu, erf, gelu, tanh, … [default: relu]")
@@ -46,6 +49,8 @@ def ntk(
     strict: options.Strict = False,
 ) -> None:
     """At which width does the infinite-width kernel predict training, and why not before?"""
+    if widths is None:
+        widths = "32,64,128,256,512,1024" if file else "32,128,512,2048"
     listed = _parse_widths(widths)
     given = {"depth": depth, "activation": activation, "parameterization": parameterization}
     architecture = {name: value for name, value in given.items() if value is not None}

@@ -4,12 +4,15 @@ import dataclasses
 import math
 
 import jax
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._validation import one_of, positive, random_key
+from .._validation import is_concrete, one_of, positive, random_key
 
 W_STD = math.sqrt(2)
 B_STD = 0.1
+
+_DRAW_SIZES = (2**13, 2**17, 2**20)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,17 @@ class Scaling:
     def draw(self, shape: tuple[int, ...], key: PRNGKeyArray) -> tuple[Array, Array | None]:
         """A weight of `shape`, and one bias per leading entry unless the bias has no scale."""
         weight_key, bias_key = jax.random.split(random_key(key))
-        weight = self.weight_deviation * jax.random.normal(weight_key, shape)
+        weight = _normal(weight_key, shape, self.weight_deviation)
         if self.bias_gain * self.bias_deviation == 0:
             return weight, None
-        return weight, self.bias_deviation * jax.random.normal(bias_key, shape[:1])
+        return weight, _normal(bias_key, shape[:1], self.bias_deviation)
+
+
+def _normal(key: PRNGKeyArray, shape: tuple[int, ...], deviation: float) -> Array:
+    size = math.prod(shape)
+    if size > _DRAW_SIZES[-1] or not (is_concrete(key) and jax.threefry_partitionable.value):
+        return deviation * jax.random.normal(key, shape)
+    # Each new shape would compile the generator again, at a fifth of a second. A longer draw
+    # starts with the same numbers.
+    draw = jax.random.normal(key, (next(enough for enough in _DRAW_SIZES if enough >= size),))
+    return jax.device_put(deviation * np.asarray(draw)[:size].reshape(shape))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._errors import InputError
+from .._precision import AnyArray
 from .._validation import count
 
 Loss = Callable[[Array, Array], Float[Array, ""]]
@@ -94,7 +95,7 @@ def _shaped_for(loss: Loss, y: Any, outputs: jax.ShapeDtypeStruct) -> Any:
 
 
 @eqx.filter_jit
-def _output_gradients(objective: Objective, points: Array) -> Array:
+def _output_gradients(objective: Objective, points: AnyArray) -> Array:
     return jax.vmap(jax.grad(objective.loss), (0, None))(points, objective.y)
 
 
@@ -131,7 +132,7 @@ def sharpness(objective: Objective, kernel: Any, f0: np.ndarray) -> float:
 
 @eqx.filter_jit
 def _power_iteration(
-    objective: Objective, kernel: Array, f0: Array, start: Array, steps: Array
+    objective: Objective, kernel: Array, f0: AnyArray, start: AnyArray, steps: AnyArray
 ) -> Array:
     def top_value(step: Array) -> Array:
         _, curve = jax.linearize(jax.grad(lambda f: objective.at_step(f, step)), f0)

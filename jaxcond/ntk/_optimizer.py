@@ -142,7 +142,7 @@ class Response:
 
 
 @eqx.filter_jit
-def _impulses(linear: LinearPart, steps: Array) -> tuple[Array, Array, Array, Array]:
+def _impulses(linear: LinearPart, steps: np.int32) -> tuple[Array, Array, Array, Array]:
     """Over all steps: the extreme gains on a new gradient, and the gains on the last three."""
 
     def measure(_: Array, carry: tuple) -> tuple:

@@ -37,6 +37,10 @@ def _width_axis(axes: "Axes", sweep: "SweepDetails") -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.set(xlabel="width", yscale="log", ylabel=_SHARE)
+    axes.yaxis.set_major_formatter("{x:g}")
+    low, high = axes.get_ylim()
+    if high < 100 * low:
+        axes.yaxis.set_minor_formatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "")
     axes.legend(frameon=False, fontsize="small")
 
 

@@ -66,7 +66,7 @@ def predict(
     if is_concrete(flaw) and float(flaw) > 1e-3:
         raise InputError(
             "`kernel` must be symmetric and positive semidefinite, but it misses by "
-            f"{float(flaw):.2g} of its scale. Pass the kernel of the training inputs with themselves."
+            f"{float(flaw):.2g} of its scale. Pass the training inputs' own kernel."
         )
     return prediction
 
@@ -117,7 +117,7 @@ def _clock(times: Any, steps: Any, learning_rate: Any) -> AbstractClock:
         return Flow(durations.reshape(-1))
     if is_concrete(learning_rate):
         learning_rate = np.asarray(positive("learning_rate", learning_rate))
-    return Descent(durations.reshape(-1), learning_rate)  # pyright: ignore[reportArgumentType]
+    return Descent(durations.reshape(-1), learning_rate)
 
 
 @jax.jit

@@ -19,6 +19,7 @@ from ._plan import Plan, curvature
 from ._problem import Problem
 from ._results import CheckDetails, Directions
 from ._rounding import rounding_gap
+from ._spectrum import Spectrum
 from ._trajectories import Stretch, closed_form, real_run, recursion
 
 # Each gap is one trajectory minus another.
@@ -205,7 +206,7 @@ def _outcome(problem: Problem, outputs: np.ndarray, parameters: Any) -> dict[str
 
 
 @eqx.filter_jit
-def _conditioning(spectrum: Any, objective: Objective, f0: Array) -> tuple[Array, Array]:
+def _conditioning(spectrum: Spectrum, objective: Objective, f0: np.ndarray) -> tuple[Array, Array]:
     gradient = jax.grad(objective.loss)(f0, objective.y)
     return spectrum.condition_number(), spectrum.unlearnable(gradient)
 
@@ -228,4 +229,4 @@ def _directions(
         weights = start[chosen] / np.sum(start[chosen] ** 2, axis=1, keepdims=True)
         readers = np.einsum("rm,mc->rcm", spectrum.vectors[:, chosen], weights).reshape(size, -1)
         remaining = [(rows[:, :size] - y[None]) @ readers for rows in (outputs, predicted)]
-    return Directions(spectrum.values[chosen], *remaining)
+    return Directions(np.asarray(spectrum.values)[chosen], *remaining)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._precision import epsilon
+from .._precision import AnyArray, epsilon
 
 Values = Float[Array, " modes"]
 PerTime = Float[Array, "times modes"]
@@ -28,7 +28,7 @@ class Spectrum(eqx.Module):
         resolution = max(4, math.sqrt(len(values))) * epsilon(values.dtype) * values[-1]
         return Spectrum(jnp.where(values > resolution, values, 0), vectors, values[0])
 
-    def coordinates(self, outputs: Array) -> Float[Array, "modes columns"]:
+    def coordinates(self, outputs: AnyArray) -> Float[Array, "modes columns"]:
         """An (N, N) kernel acts on each output alone, and an (N·O, N·O) one on all at once."""
         return self.vectors.T @ outputs.reshape(len(self.vectors), -1)
 
@@ -41,7 +41,7 @@ class Spectrum(eqx.Module):
         smallest = self.values[0]
         return jnp.where(smallest > 0, self.values[-1] / _nonzero(smallest), jnp.inf)
 
-    def unlearnable(self, residual: Array) -> Float[Array, ""]:
+    def unlearnable(self, residual: AnyArray) -> Float[Array, ""]:
         """The share of the squared residual that lies in the null space."""
         energy = jnp.sum(self.coordinates(residual) ** 2, axis=1)
         return jnp.sum(jnp.where(self.values == 0, energy, 0)) / _nonzero(energy.sum())
@@ -59,7 +59,7 @@ class AbstractClock(eqx.Module):
         """The share of each direction's residual that is gone."""
 
     @abc.abstractmethod
-    def series(self) -> tuple[Float[Array, " times"], Float[Array, " times"]]:
+    def series(self) -> tuple[Float[AnyArray, " times"], Float[AnyArray, " times"]]:
         """a and b in learned ≈ aλ − bλ² near λ = 0."""
 
     def dual(self, values: Values) -> PerTime:
@@ -74,21 +74,21 @@ class AbstractClock(eqx.Module):
 
 @final
 class Flow(AbstractClock):
-    times: Float[Array, " times"]
+    times: Float[AnyArray, " times"]
 
     def learned(self, values: Values) -> PerTime:
         forever = jnp.isinf(self.times)[:, None]
         exponents = jnp.where(forever, 0, self.times[:, None]) * values[None]
         return jnp.where(forever, values[None] > 0, -jnp.expm1(-exponents))
 
-    def series(self) -> tuple[Array, Array]:
+    def series(self) -> tuple[AnyArray, AnyArray]:
         return self.times, jnp.where(jnp.isinf(self.times), 0, self.times) ** 2 / 2
 
 
 @final
 class Descent(AbstractClock):
-    steps: Float[Array, " times"]
-    learning_rate: Float[Array, ""]
+    steps: Float[AnyArray, " times"]
+    learning_rate: Float[AnyArray, ""]
 
     def learned(self, values: Values) -> PerTime:
         rates, steps = self.learning_rate * values[None], self.steps[:, None]
@@ -98,6 +98,6 @@ class Descent(AbstractClock):
         fast = 1 - jnp.where(is_small | (steps == 0), 1, 1 - rates) ** steps
         return jnp.where(is_small, slow, fast)
 
-    def series(self) -> tuple[Array, Array]:
+    def series(self) -> tuple[AnyArray, AnyArray]:
         elapsed = self.learning_rate * self.steps
         return elapsed, elapsed * (elapsed - self.learning_rate) / 2

@@ -168,7 +168,10 @@ def _judge(
     logs = np.log(np.maximum(errors, np.finfo(np.float64).tiny) / tolerance)
     margin = student_quantile(level, seeds - 1) * logs.std(ddof=1) / math.sqrt(seeds)
     if abs(logs.mean()) <= margin:
-        return "undecided", f"{reason} That is too close to call with so few seeds."
+        return (
+            "undecided",
+            f"{reason} That is too close to call at level {level:g}: run more seeds.",
+        )
     return ("holds" if logs.mean() < 0 else "breaks"), reason
 
 
@@ -180,7 +183,7 @@ def _outlook(details: SweepDetails) -> str:
         return "On this trend, no width is enough."
     high = f"{needed.high:,.0f}" if math.isfinite(needed.high) else "no upper bound"
     return (
-        f"The width needed is about {needed.value:,.0f} "
+        f"On the trend across widths, the width needed is about {needed.value:,.0f} "
         f"(95% interval: {needed.low:,.0f} to {high})."
     )
 

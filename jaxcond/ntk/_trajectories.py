@@ -55,13 +55,13 @@ def real_run(problem: Problem, optimizer: Optimizer, steps: int, length: int) ->
 class _FrozenRule(eqx.Module):
     train: Array
     test: Array
-    f0: Array
+    f0: np.ndarray
     objective: Objective
 
     def __call__(self, dual: Array, state: None, step: Int[Array, ""]) -> Step:
         columns = dual.reshape(len(self.train), -1)
         moved = self.train @ columns
-        gradient = jax.grad(self.objective.at_step)(self.f0 + moved.reshape(self.f0.shape), step)
+        gradient = jax.grad(self.objective.at_step)(moved.reshape(self.f0.shape) + self.f0, step)
         return Step(gradient.ravel(), jnp.concatenate([moved, self.test @ columns], axis=None))
 
 
@@ -69,7 +69,7 @@ def recursion(
     problem: Problem, kernel: Frozen, linear: Optimizer, steps: int, length: int
 ) -> Iterator[Stretch]:
     """Any loss and any linear optimizer: with θ − θ₀ = Jᵀα, the optimizer runs on α."""
-    rule = _FrozenRule(kernel.train, kernel.test, problem.f0, problem.precise_objective)  # pyright: ignore[reportArgumentType]
+    rule = _FrozenRule(kernel.train, kernel.test, problem.f0, problem.precise_objective)
     chunks = run_chunks(rule, np.zeros(problem.f0.size), linear, steps, length=length)
     while True:
         # The scope must not stay open while the real run takes its turn.
@@ -88,7 +88,7 @@ def closed_form(
     for first in range(0, steps + 1, length):
         # Every stretch has one length, so that it compiles once.
         counts = np.minimum(np.arange(first, first + length, dtype=np.float64), steps)
-        clock = Flow(rate * counts) if flow else Descent(counts, np.asarray(rate))  # pyright: ignore[reportArgumentType]
+        clock = Flow(rate * counts) if flow else Descent(counts, np.asarray(rate))
         with float64_scope():
             movement, dual = to_numpy(_evolve(kernel, residual, clock))
         yield Stretch(movement[: steps + 1 - first], dual)

@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from .. import __version__
 from .._precision import MATMUL_PRECISION
 
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    names = ("jaxcond", "jax", "jaxlib", "equinox", "optax", "numpy")
+    names = ("jax", "jaxlib", "equinox", "optax", "numpy")
     return {name: importlib.metadata.version(name) for name in names}
 
 
 def describe_environment(dtype: Any) -> dict[str, str]:
     """`dtype` is that of the real computation; formulas are always in float64."""
     return {
+        "jaxcond": __version__,
         **_versions(),
         "python": platform.python_version(),
         "device": jax.local_devices()[0].device_kind,

@@ -52,7 +52,7 @@ def test_a_users_model(command, tmp_path, monkeypatch, name):
     (tmp_path / "own_network.py").write_text(
         "import equinox as eqx\n"
         "def make(width, key):\n"
-        "    return eqx.nn.Sequential([eqx.nn.MLP(6, 1, width, 1, key=key), eqx.nn.Lambda(eqx.nn.PReLU())])\n"
+        "    return eqx.nn.MLP(6, 1, width, 1, activation=eqx.nn.PReLU(), key=key)\n"
     )
     assert "linearisation" in command(f"ntk --model {name} {QUICK} --json").report["claim"]
 

@@ -61,3 +61,11 @@ def test_bad_arguments_are_named(change):
 def test_a_batch_is_refused_even_when_it_is_square():
     with pytest.raises(InputError, match="vmap"):
         nn.Dense(3, 2, key=KEY)(jnp.ones((3, 3)))
+
+
+def test_one_key_gives_one_model_inside_and_outside_jit():
+    def make(key):
+        return nn.MLP(3, 2, 100, 2, parameterization="standard", key=key)
+
+    for eager, traced in zip(*map(jax.tree.leaves, (make(KEY), jax.jit(make)(KEY))), strict=True):
+        np.testing.assert_allclose(eager, traced, rtol=1e-6)

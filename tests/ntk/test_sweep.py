@@ -92,9 +92,9 @@ def test_divergence_and_adam_are_findings():
 def test_a_model_without_a_rule_is_swept_against_its_linearisation():
     def make_model(width, key):
         first, second = jax.random.split(key)
-        return eqx.nn.Sequential(
-            [nn.Dense(4, width, key=first), eqx.nn.Lambda(eqx.nn.PReLU()), nn.Dense(width, 1, key=second)]
-        )
+        learned = eqx.nn.Lambda(eqx.nn.PReLU())
+        layers = [nn.Dense(4, width, key=first), learned, nn.Dense(width, 1, key=second)]
+        return eqx.nn.Sequential(layers)
 
     report = ntk.sweep(make_model, X, Y, widths=[16, 1024], seeds=4)
     assert set(report.details.slopes) == {"error", "kernel_drift"}
