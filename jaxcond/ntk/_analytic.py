@@ -76,11 +76,13 @@ def analytic(
 
 
 def missing_rule(model: PyTree, x: Any) -> str | None:
-    """Why the model has no infinite-width kernel on `x`, in a sentence, or `None` if it has one."""
+    """Why `analytic` is not the limit of this model's own kernel on `x`, or `None` if it is."""
     try:
-        read_rules(model, model, np.shape(x)[1:])
+        rules = read_rules(model, model, np.shape(x)[1:])
     except InputError as error:
         return str(error)
+    if not isinstance(rules[-1], DenseRule):
+        return "It ends in an activation, so one network's kernel stays random at any width."
     return None
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxcond import InputError, _memory
-from jaxcond.files import _source, read_arrays
+from jaxcond.files import read_arrays
 
 
 @pytest.fixture
@@ -46,7 +46,6 @@ def test_damaged_file(path, damage):
 
 def test_unpacked_size_is_checked(path, monkeypatch):
     np.savez_compressed(path, x=np.zeros(10**5))
-    monkeypatch.setattr(_source, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(_memory, "host_bytes", lambda: 10**5)
     with pytest.raises(InputError, match="GB of memory"):
         read_arrays(path, ["x"])

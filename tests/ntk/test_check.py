@@ -229,6 +229,12 @@ def test_far_test_points_can_break_a_run_that_holds_on_its_training_points():
     assert report.verdict == "breaks" and report.error == report.details.test_error
 
 
+def test_an_activation_on_the_output_has_no_limit():
+    model = eqx.nn.Sequential([shallow(8), nn.Activation("tanh")])
+    report = ntk.check(model, X, Y)
+    assert report.details.against == "linearized" and "ends in an activation" in report.notes[0]
+
+
 def test_frozen_layers_leave_both_kernels(wide):
     trainable = eqx.tree_at(lambda m: m.layers[-1], jax.tree.map(lambda _: True, wide), False)
     report = ntk.check(wide, X, Y, trainable=trainable)

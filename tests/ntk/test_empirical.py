@@ -50,6 +50,8 @@ def cotangent_sizes(model, x, apply=None):
 
 
 def temporary_bytes(model, x, **options):
+    if jax.default_backend() != "cpu":
+        pytest.skip("An accelerator's matrix library adds a workspace of its own.")
     program = jax.jit(lambda model, x: empirical(model, x, **options)).lower(model, x).compile()
     return program.memory_analysis().temp_size_in_bytes
 

@@ -1,6 +1,5 @@
 import functools
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -90,13 +89,10 @@ def test_divergence_and_adam_are_findings():
 
 
 def test_a_model_without_a_rule_is_swept_against_its_linearisation():
-    def make_model(width, key):
-        first, second = jax.random.split(key)
-        learned = eqx.nn.Lambda(eqx.nn.PReLU())
-        layers = [nn.Dense(4, width, key=first), learned, nn.Dense(width, 1, key=second)]
-        return eqx.nn.Sequential(layers)
+    def doubled(model, example):
+        return 2 * model(example)
 
-    report = ntk.sweep(make_model, X, Y, widths=[16, 1024], seeds=4)
+    report = ntk.sweep(shallow, X, Y, widths=[64, 512], seeds=8, apply=doubled)
     assert set(report.details.slopes) == {"error", "kernel_drift"}
     assert report.details.slopes["error"].high < 0 and "linearisation" in report.claim
 
