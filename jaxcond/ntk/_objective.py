@@ -143,4 +143,4 @@ def _power_iteration(
 
         return jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_ITERATIONS, iterate, start))
 
-    return jax.vmap(top_value)(steps.astype(jnp.int32))
+    return jax.vmap(top_value)(jnp.asarray(steps, jnp.int32))
