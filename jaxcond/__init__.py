@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import files, nn, ntk
+    from . import deep_linear, files, nn, ntk, probes
     from ._errors import InputError
     from ._estimate import Estimate
     from ._training import TrainingRun, train
@@ -18,9 +18,11 @@ __all__ = [
     "InputError",
     "Report",
     "TrainingRun",
+    "deep_linear",
     "files",
     "nn",
     "ntk",
+    "probes",
     "train",
 ]
 

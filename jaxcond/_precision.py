@@ -61,3 +61,16 @@ def coarsest_dtype(*trees: Any) -> np.dtype:
 
 def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
+
+
+def on_device(tree: Tree, dtype: Any = None) -> Tree:
+    """Arrays in the dtypes that a real run has; floating ones in `dtype` if it is given."""
+
+    def move(leaf: Any) -> Any:
+        if not eqx.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return leaf
+        wanted = dtype if dtype is not None and is_floating(leaf) else leaf.dtype
+        wanted = jax.dtypes.canonicalize_dtype(wanted)
+        return jax.device_put(leaf if leaf.dtype == wanted else np.asarray(leaf).astype(wanted))
+
+    return jax.tree.map(move, tree)

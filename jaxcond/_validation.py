@@ -94,3 +94,8 @@ def random_key(value: Any, name: str = "key") -> Array:
     raise InputError(
         f"`{name}` must be one JAX random key, such as `jax.random.key(0)`, not {value!r}."
     )
+
+
+def host_generator(key: Any) -> np.random.Generator:
+    """For draws on the host, which need no compilation and are the same in every dtype."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(random_key(key))))

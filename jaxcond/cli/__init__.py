@@ -5,6 +5,7 @@ import sys
 import typer
 
 from .._errors import InputError
+from ._deep_linear import deep_linear
 from ._ntk import ntk
 
 app = typer.Typer(
@@ -25,7 +26,8 @@ def _overview() -> None:
     """
 
 
-app.command()(ntk)
+for command in (ntk, deep_linear):
+    app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +8,7 @@ from ._show import progress_bar, show
 
 
 def ntk(
-    file: Annotated[
-        Path | None, typer.Argument(help="A table with --target, or an .npz of x and y.")
-    ] = None,
+    file: options.ExamplesFile = None,
     target: options.Target = None,
     widths: Annotated[
         str | None,

@@ -20,8 +20,12 @@ Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of everythin
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless the claim holds.")]
 Tolerance = Annotated[float, typer.Option(help="The largest relative error that still holds.")]
 
+ExamplesFile = Annotated[
+    Path | None, typer.Argument(help="A table with --target, or an .npz of x and y.")
+]
 Target = Annotated[
-    list[str] | None, typer.Option(help="The column to predict. Repeat it for several.")
+    list[str] | None,
+    typer.Option(help="The column to predict. For several, repeat it or use commas."),
 ]
 Classes = Annotated[
     bool | None,

@@ -129,8 +129,9 @@ def _find_targets(path: FilePath, table: Table, names: list[str]) -> list[Column
     )
     if not names:
         raise InputError(f"Name the column of {path} to predict with `--target`. {choice}")
-    found = {}
-    for name in names:
+    found, known = {}, {_folded(column.name) for column in table.columns}
+    # A comma separates names, unless a column has it in its own.
+    for name in [p for n in names for p in ([n] if _folded(n) in known else n.split(","))]:
         matches = [column for column in table.columns if column.name == name] or [
             column for column in table.columns if _folded(column.name) == _folded(name)
         ]

@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree, Shaped
 
 from .._errors import InputError
-from .._precision import coarsest_dtype, to_float64
+from .._precision import coarsest_dtype, on_device, to_float64
 from .._validation import examples, positive
 from ..report import AbstractDetails, Condition, Panel, Report, Table
 from . import _plots
 from ._empirical import kernel_of
 from ._network import Apply, Network
-from ._problem import input_dtype, on_device, require_room, widened
+from ._problem import input_dtype, require_room, widened
 
 _SHOWN_ENTRIES = 2000
 

@@ -14,7 +14,14 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._memory import require_memory
-from .._precision import epsilon, float64_scope, full_products, is_floating, to_float64, to_numpy
+from .._precision import (
+    epsilon,
+    float64_scope,
+    full_products,
+    on_device,
+    to_float64,
+    to_numpy,
+)
 from .._validation import examples, one_of, random_key
 from ._analytic import analytic, missing_rule
 from ._empirical import kernel_of
@@ -47,19 +54,6 @@ def _frozen(kernel: Callable[[Any, Any], Any], x: Any, x_test: Any) -> Frozen:
         )
     with float64_scope():
         return Frozen(jax.device_put(train), jax.device_put(test), _decompose(train))
-
-
-def on_device(tree: PyTree, dtype: Any = None) -> PyTree:
-    """Arrays in the dtypes that a real run has; floating ones in `dtype` if it is given."""
-
-    def move(leaf: Any) -> Any:
-        if not eqx.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return leaf
-        wanted = dtype if dtype is not None and is_floating(leaf) else leaf.dtype
-        wanted = jax.dtypes.canonicalize_dtype(wanted)
-        return jax.device_put(leaf if leaf.dtype == wanted else np.asarray(leaf).astype(wanted))
-
-    return jax.tree.map(move, tree)
 
 
 def widened(network: Network, x: Any) -> Callable[..., Any]:

@@ -1,0 +1,68 @@
+from typing import Annotated
+
+import typer
+
+from . import _options as options
+from ._show import progress_bar, show
+
+
+def deep_linear(
+    file: options.ExamplesFile = None,
+    target: options.Target = None,
+    layers: Annotated[int, typer.Option(min=1, help="Weight matrices.")] = 2,
+    start: Annotated[str, typer.Option(help="aligned or random.")] = "aligned",
+    a0: Annotated[
+        float, typer.Option(help="The modes' start, as a share of the largest singular value.")
+    ] = 0.005,
+    width: Annotated[
+        int | None, typer.Option(min=1, help="Hidden units. [default: enough for every mode]")
+    ] = None,
+    whiten: Annotated[bool, typer.Option(help="Centre and whiten a file's inputs.")] = True,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="[default: until the modes are learned]")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="For ½·mean‖y − Wx‖². [default: a small step]")
+    ] = None,
+    classes: options.Classes = None,
+    decimal: options.Decimal = None,
+    tolerance: options.Tolerance = 0.02,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    strict: options.Strict = False,
+) -> None:
+    """Does each mode of a deep linear network follow its S-curve?"""
+    import jax
+    import numpy as np
+
+    from .. import deep_linear as topic
+    from .._validation import one_of, positive
+    from ._examples import load_examples
+
+    start = one_of("--start", start.lower(), ("aligned", "random"))
+    data = load_examples(file, target, classes, decimal, topic.examples.hierarchy)
+    x, y, notes = data.x.reshape(len(data.x), -1).astype(float), data.y, list(data.notes)
+    if file is not None and whiten:
+        x = topic.whiten(x)
+        notes.append("Centred and whitened the inputs (--no-whiten).")
+    strength = positive("--a0", a0, or_zero=True) * float(np.linalg.norm(y.T @ x / len(x), 2))
+    hidden, key = width or int(min(x.shape[1], y.shape[1])), jax.random.key(seed)
+    if start == "aligned":
+        model = topic.DeepLinear.aligned(x, y, layers=layers, a0=strength, width=hidden, key=key)
+    else:
+        # A mode's strength is a sum over width^(layers − 1) paths, of random sign.
+        scale = (strength / hidden ** ((layers - 1) / 2)) ** (1 / layers)
+        sizes = [x.shape[1], *[hidden] * (layers - 1), y.shape[1]]
+        model = topic.DeepLinear.random(sizes, scale=scale, key=key)
+    with progress_bar("Training") as progress:
+        report = topic.check(
+            model,
+            x,
+            y,
+            learning_rate=learning_rate,
+            steps=steps,
+            tolerance=tolerance,
+            progress=progress,
+        )
+    show(report.with_notes(notes), as_json=as_json, out=out, strict=strict)

@@ -1,0 +1,111 @@
+"""The second moments of the data, which are all that a linear network sees."""
+
+import dataclasses
+import math
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from .._errors import InputError
+from .._memory import require_memory
+from .._precision import AnyArray, coarsest_dtype, epsilon
+from .._validation import examples
+
+
+def as_rows(name: str, value: Any) -> Float[AnyArray, "examples size"]:
+    array = examples(name, value)
+    return array.reshape(len(array), -1)
+
+
+def paired_rows(x: Any, y: Any) -> tuple[AnyArray, AnyArray]:
+    x, y = as_rows("x", x), as_rows("y", y)
+    if len(x) != len(y):
+        raise InputError(f"`x` has {len(x)} examples but `y` has {len(y)}.")
+    return x, y
+
+
+def _resolution(*arrays: Any) -> float:
+    """The share of the largest singular value below which one is rounding."""
+    size = max(array.shape[1] for array in arrays)
+    return 8 * math.sqrt(size) * epsilon(coarsest_dtype(arrays))
+
+
+def whiten(
+    x: Float[ArrayLike, "examples features"], *, center: bool = True
+) -> Float[np.ndarray, "examples features"]:
+    """`x` with mean 0 and E[xxᵀ] = I on its span, in float64.
+
+    Columns are scaled to unit size and then decorrelated symmetrically, so units do not matter and
+    each column stays closest to its original. Constant or dependent columns add no direction.
+    """
+    given = as_rows("x", x)
+    values = np.asarray(given, np.float64)
+    peaks = np.abs(values).max(axis=0, keepdims=True)
+    values = values / np.where(peaks > 0, peaks, 1)
+    if center:
+        values = values - values.mean(axis=0, keepdims=True)
+    spread = np.sqrt(np.mean(values**2, axis=0, keepdims=True))
+    rounding = 4 * epsilon(coarsest_dtype(given))
+    varies = spread > rounding
+    values = np.where(varies, values / np.where(varies, spread, 1), 0)
+    left, singular, right = np.linalg.svd(values / math.sqrt(len(values)), full_matrices=False)
+    # Centring a column that lies far from zero magnifies its rounding.
+    noise = np.linalg.norm(
+        right * np.where(varies, rounding / np.maximum(spread, rounding), 0), axis=1
+    )
+    kept = singular > np.maximum(noise, _resolution(values) * singular[0])
+    return math.sqrt(len(values)) * left[:, kept] @ right[kept]
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statistics:
+    """E[xxᵀ] and E[yxᵀ] in float64, the latter with its nonzero modes in descending order."""
+
+    input_moment: Float[np.ndarray, "inputs inputs"]
+    cross_moment: Float[np.ndarray, "outputs inputs"]
+    left: Float[np.ndarray, "outputs modes"]
+    singular_values: Float[np.ndarray, " modes"]
+    right: Float[np.ndarray, "inputs modes"]
+    resolution: float
+
+    @staticmethod
+    def of(x: Any, y: Any) -> "Statistics":
+        given = paired_rows(x, y)
+        require_memory(
+            32 * given[0].shape[1] * (given[0].shape[1] + given[1].shape[1]),
+            f"The second moments of {given[0].shape[1]:,} inputs",
+            "Reduce the number of inputs.",
+            on_host=True,
+        )
+        x, y = (np.asarray(array, np.float64) for array in given)
+        cross = y.T @ x / len(x)
+        left, values, right = np.linalg.svd(cross, full_matrices=False)
+        resolution = _resolution(*given)
+        reach = math.sqrt(np.mean(x**2, axis=0).max() * np.mean(y**2, axis=0).max())
+        rank = int(np.sum(values > resolution * max(values[0], reach)))
+        if rank == 0:
+            raise InputError("E[y xᵀ] is zero, so a linear network has no mode to learn from `y`.")
+        modes = left[:, :rank], values[:rank], right[:rank].T
+        return Statistics(x.T @ x / len(x), cross, *modes, resolution)
+
+    def require_sizes(self, sizes: tuple[int, ...]) -> None:
+        require_sizes(sizes, *self.cross_moment.shape[::-1])
+
+
+def require_sizes(sizes: tuple[int, ...], inputs: int, outputs: int) -> None:
+    if (sizes[0], sizes[-1]) != (inputs, outputs):
+        raise InputError(
+            f"The model maps {sizes[0]} inputs to {sizes[-1]} outputs, "
+            f"but `x` has {inputs} columns and `y` has {outputs}."
+        )
+
+
+def span_and_whiteness(
+    input_moment: Float[AnyArray, "inputs inputs"], resolution: float
+) -> tuple[Float[np.ndarray, "inputs inputs"], float]:
+    """The projector on the inputs' span, and how far E[xxᵀ] is from it in the spectral norm."""
+    values, vectors = np.linalg.eigh(np.asarray(input_moment, np.float64))
+    inside = values > resolution * values[-1]
+    return vectors[:, inside] @ vectors[:, inside].T, float(np.abs(values - inside).max())

@@ -1,0 +1,145 @@
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._errors import InputError
+from .._memory import require_memory
+from .._validation import count, host_generator, positive, real_array
+from ._data import Statistics
+
+
+@final
+class DeepLinear(eqx.Module):
+    """x ↦ W_L…W_1 x. `weights` lists the first layer first, each as (outputs, inputs)."""
+
+    weights: tuple[Float[Array, "out in"], ...]
+
+    def __init__(self, weights: Sequence[Float[ArrayLike, "out in"]]):
+        arrays = [real_array(f"weights[{index}]", item) for index, item in enumerate(weights)]
+        shapes = [array.shape for array in arrays]
+        if not shapes or any(len(shape) != 2 or 0 in shape for shape in shapes):
+            raise InputError(f"`weights` must list one or more matrices, not shapes {shapes}.")
+        if any(before[0] != after[1] for before, after in itertools.pairwise(shapes)):
+            raise InputError(
+                f"`weights` has shapes {shapes}, which do not chain. List the first layer first, "
+                "each as (outputs, inputs)."
+            )
+        self.weights = tuple(jnp.asarray(item, jnp.result_type(item, float)) for item in arrays)
+
+    @property
+    def layers(self) -> int:
+        return len(self.weights)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.weights[0].shape[1], *(weight.shape[0] for weight in self.weights))
+
+    def product(self) -> Float[Array, "outputs inputs"]:
+        return functools.reduce(jnp.matmul, reversed(self.weights))
+
+    def __call__(
+        self, x: Float[Array, " inputs"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " outputs"]:
+        for weight in self.weights:
+            x = weight @ x
+        return x
+
+    @staticmethod
+    def aligned(
+        x: Float[ArrayLike, "examples inputs"],
+        y: Float[ArrayLike, "examples outputs"],
+        *,
+        layers: int,
+        a0: float | Float[ArrayLike, " modes"],
+        width: int | None = None,
+        key: PRNGKeyArray,
+    ) -> "DeepLinear":
+        """The start that the S-curve assumes: aligned with E[yxᵀ] and balanced.
+
+        `a0` is each mode's strength: one number, or one per singular value in descending order.
+        Hidden layers have `width` units, by default the smaller of the two outer sizes, and `key`
+        rotates them.
+        """
+        layers, data = count("layers", layers), Statistics.of(x, y)
+        most, modes = int(min(data.cross_moment.shape)), len(data.singular_values)
+        width = most if width is None else count("width", width)
+        starts = np.asarray(real_array("a0", a0), np.float64)
+        if starts.shape not in ((), (modes,), (most,)) or np.any(starts < 0):
+            raise InputError(
+                f"`a0` must be one number of at least 0, or {modes} of them, not {a0}."
+            )
+        _require_room([data.right.shape[0], *[width] * (layers - 1), data.left.shape[0]])
+        modes = min(modes, width) if layers > 1 else modes
+        gains = np.resize(starts, modes) ** (1 / layers)
+        generator = host_generator(key)
+        hidden = [_frame(generator, width, modes) for _ in range(layers - 1)]
+        frames = [data.right[:, :modes], *hidden, data.left[:, :modes]]
+        return DeepLinear(
+            [after * gains @ before.T for before, after in itertools.pairwise(frames)]
+        )
+
+    @staticmethod
+    def random(sizes: Sequence[int], *, scale: float, key: PRNGKeyArray) -> "DeepLinear":
+        """Independent normal weights of deviation `scale`. `sizes` starts with the inputs."""
+        sizes, scale = _checked_sizes(sizes), positive("scale", scale, or_zero=True)
+        generator = host_generator(key)
+        shapes = [(after, before) for before, after in itertools.pairwise(sizes)]
+        return DeepLinear([scale * generator.normal(size=shape) for shape in shapes])
+
+    @staticmethod
+    def balanced(
+        sizes: Sequence[int], *, scale: float, imbalance: float = 0.0, key: PRNGKeyArray
+    ) -> "DeepLinear":
+        """Two layers with W₂ᵀW₂ − W₁W₁ᵀ = `imbalance`·I, and a product of random directions.
+
+        The product's singular values lie between `scale`/2 and `scale`.
+        """
+        sizes, scale = _checked_sizes(sizes), positive("scale", scale, or_zero=True)
+        imbalance, generator = float(real_array("imbalance", imbalance)), host_generator(key)
+        if len(sizes) != 3:
+            raise InputError(f"`sizes` must be (inputs, hidden, outputs), not {sizes}.")
+        inputs, hidden, outputs = sizes
+        if imbalance and hidden > (outputs if imbalance > 0 else inputs):
+            side = "outputs" if imbalance > 0 else "inputs"
+            raise InputError(f"An `imbalance` of {imbalance:g} needs hidden ≤ {side}, not {sizes}.")
+        strengths = scale * generator.uniform(0.5, 1, hidden) * (np.arange(hidden) < min(sizes))
+        larger = np.sqrt(np.hypot(imbalance / 2, strengths) + abs(imbalance) / 2)
+        smaller = strengths / np.where(larger > 0, larger, 1)
+        first, second = (smaller, larger) if imbalance > 0 else (larger, smaller)
+        rotation = _frame(generator, hidden, hidden)
+        return DeepLinear(
+            [
+                rotation * first @ _frame(generator, inputs, hidden).T,
+                _frame(generator, outputs, hidden) * second @ rotation.T,
+            ]
+        )
+
+
+def _frame(generator: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    """Random orthonormal columns, and zero ones where `rows` has no room for more."""
+    basis = np.linalg.qr(generator.normal(size=(rows, min(rows, columns)))).Q
+    return np.pad(basis, ((0, 0), (0, columns - basis.shape[1])))
+
+
+def _checked_sizes(sizes: Sequence[int]) -> list[int]:
+    if np.ndim(sizes) != 1 or len(sizes) < 2:
+        raise InputError(
+            f"`sizes` must list the inputs, any hidden widths and the outputs: {sizes}."
+        )
+    checked = [count("sizes", size) for size in sizes]
+    _require_room(checked)
+    return checked
+
+
+def _require_room(sizes: list[int]) -> None:
+    size = sum(map(math.prod, itertools.pairwise(sizes)))
+    require_memory(
+        16 * size, f"A network of {size:,} weights", "Use a smaller width.", on_host=True
+    )

@@ -1,0 +1,143 @@
+"""Pytrees as flat vectors, and the names of their coordinates."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .._errors import InputError
+from .._precision import AnyArray, coarsest_dtype, is_floating
+from .._validation import entry, host_generator, real_array
+
+Vector = Float[AnyArray, " size"]
+
+_NEARBY_POINTS = 3
+_NEARBY_RADIUS = 0.05
+
+
+def _is_number(leaf: Any) -> bool:
+    return eqx.is_array_like(leaf) and not isinstance(leaf, bool)
+
+
+def _as_arrays(tree: PyTree) -> PyTree:
+    """Plain numbers count as coordinates, except in a module, where they are settings."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, eqx.Module):
+            return eqx.filter(node, is_floating)
+        if not _is_number(node):
+            return None
+        return node if is_floating(node) or isinstance(node, jax.Array) else np.asarray(node, float)
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+def _as_entries(shapes: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """A list of numbers counts as the vector of them."""
+    return shapes if any(shapes) or len(shapes) < 2 else ((len(shapes),),)
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each leaf of a pytree lies in one vector."""
+
+    name: str
+    structure: Any
+    paths: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def of(name: str, tree: PyTree) -> "Layout":
+        leaves, structure = jax.tree.flatten_with_path(_as_arrays(tree))
+        if not sum(leaf.size for _, leaf in leaves):
+            raise InputError(f"`{name}` must hold real numbers, as an array or a pytree of them.")
+        paths = tuple(name + jax.tree_util.keystr(path) for path, _ in leaves)
+        return Layout(name, structure, paths, tuple(leaf.shape for _, leaf in leaves))
+
+    def flatten(self, tree: PyTree, source: str) -> Array:
+        """`source` says who made `tree`, for the message if it has another shape."""
+        leaves, structure = jax.tree.flatten(_as_arrays(tree))
+        shapes = tuple(leaf.shape for leaf in leaves)
+        keyed = isinstance(tree, dict) and structure != self.structure
+        if _as_entries(shapes) != _as_entries(self.shapes) or keyed:
+            raise InputError(
+                f"{source} must be shaped like `{self.name}`, {self.structure} with shapes "
+                f"{list(self.shapes)}, but it is {structure} with shapes {list(shapes)}."
+            )
+        flat = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+        return flat.astype(jnp.result_type(flat, float))
+
+    def unflatten(self, vector: Any) -> PyTree:
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        parts = [
+            vector[end - math.prod(shape) : end].reshape(shape)
+            for end, shape in zip(ends, self.shapes, strict=True)
+        ]
+        return jax.tree.unflatten(self.structure, parts)
+
+    def coordinate(self, index: int) -> str:
+        for path, shape in zip(self.paths, self.shapes, strict=True):
+            if index < math.prod(shape):
+                return entry(path, np.unravel_index(index, shape) if shape else ())
+            index -= math.prod(shape)
+        raise IndexError(index)
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Point:
+    """A user's pytree as a float64 vector, with the way back."""
+
+    layout: Layout
+    vector: Float[np.ndarray, " size"]
+    rest: PyTree
+    dtype: np.dtype
+
+    @staticmethod
+    def of(name: str, tree: PyTree) -> "Point":
+        layout, arrays = Layout.of(name, tree), _as_arrays(tree)
+        leaves = [
+            np.asarray(real_array(path, leaf), np.float64).ravel()
+            for path, leaf in zip(layout.paths, jax.tree.leaves(arrays), strict=True)
+        ]
+        rest = jax.tree.map(
+            lambda array, leaf: leaf if array is None else None,
+            arrays,
+            tree,
+            is_leaf=lambda node: node is None,
+        )
+        return Point(layout, np.concatenate(leaves), rest, coarsest_dtype(arrays))
+
+    def tree(self, vector: Any) -> PyTree:
+        return eqx.combine(self.layout.unflatten(vector), self.rest)
+
+    def with_neighbours(self, generator: np.random.Generator) -> Float[np.ndarray, "points size"]:
+        """A wrong identity is often true at a round point, such as 0, and nowhere near it."""
+        steps = generator.uniform(-1, 1, (_NEARBY_POINTS, self.vector.size))
+        reach = np.where(self.vector == 0, np.abs(self.vector).max() or 1.0, np.abs(self.vector))
+        return np.vstack([self.vector, self.vector + _NEARBY_RADIUS * reach * steps])
+
+
+def generator_from(key: PRNGKeyArray | None) -> np.random.Generator:
+    return np.random.default_rng(0) if key is None else host_generator(key)
+
+
+def traced_dtype(name: str, function: Callable[..., Any], *arguments: Any) -> np.dtype:
+    """The coarsest dtype that `function` touches, such as that of a constant it closes over."""
+    try:
+        jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    except jax.errors.JAXTypeError as error:
+        raise InputError(
+            f"`{name}` must be traceable by JAX: write it with `jax.numpy`, and branch with "
+            f"`jnp.where`. {str(error).splitlines()[0]}"
+        ) from error
+    types = [variable.aval for equation in jaxpr.eqns for variable in equation.invars]
+    dtypes = [getattr(aval, "dtype", int) for aval in types]
+    return coarsest_dtype([np.zeros((), d) for d in set(dtypes) if jnp.issubdtype(d, jnp.floating)])
