@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import deep_linear, files, nn, ntk, probes
+    from . import deep_linear, files, nn, ntk, policy, probes
     from ._errors import InputError
     from ._estimate import Estimate
     from ._training import TrainingRun, train
@@ -22,6 +22,7 @@ __all__ = [
     "files",
     "nn",
     "ntk",
+    "policy",
     "probes",
     "train",
 ]

@@ -1,13 +1,33 @@
 """Which leaves of a model are parameters."""
 
-from typing import Any
+import dataclasses
+from typing import Any, final
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from ._errors import InputError
 from ._precision import is_floating
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class FixedArray:
+    """For a static field: an array that defines a model, and is never trained or differentiated."""
+
+    data: bytes = dataclasses.field(repr=False)
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(array: np.ndarray) -> "FixedArray":
+        return FixedArray(array.tobytes(), array.dtype, array.shape)
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 def _is_state(node: Any) -> bool:

@@ -46,6 +46,12 @@ def real_array(name: str, value: Any, *, finite: bool = True) -> Array | np.ndar
     return value
 
 
+def floating_array(name: str, value: Any, *, finite: bool = True) -> Array | np.ndarray:
+    """For a model's parameters. A NumPy array stays one, which keeps its float64 for the checks."""
+    array = real_array(name, value, finite=finite)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
 def examples(name: str, value: Any) -> Array | np.ndarray:
     """A finite array whose leading axis counts at least one example."""
     array = real_array(name, value)

@@ -7,6 +7,7 @@ import typer
 from .._errors import InputError
 from ._deep_linear import deep_linear
 from ._ntk import ntk
+from ._policy import policy
 
 app = typer.Typer(
     add_completion=False,
@@ -26,7 +27,7 @@ def _overview() -> None:
     """
 
 
-for command in (ntk, deep_linear):
+for command in (ntk, deep_linear, policy):
     app.command()(command)
 
 

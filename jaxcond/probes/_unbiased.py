@@ -29,7 +29,7 @@ class UnbiasedDetails(AbstractDetails):
 
     `bias` is ‖mean − exact‖/`scale`, and `noise` is what sampling alone adds to it, typically.
     `running_errors` has that error after `running_counts` samples. `where` names the coordinate
-    that is furthest off.
+    that is furthest off. `multiple` is the mean's component along `exact`, in units of `exact`.
     """
 
     samples: int
@@ -38,6 +38,7 @@ class UnbiasedDetails(AbstractDetails):
     scale: float
     bias: Estimate
     noise: float
+    multiple: Estimate | None
     p_value: float
     where: str
     running_counts: Int[np.ndarray, " points"]
@@ -117,6 +118,7 @@ def unbiased(
         scale=scale,
         bias=Estimate(error, max(error - noise - margin, 0.0), error + margin),
         noise=noise,
+        multiple=_multiple(along, target.vector),
         p_value=p_value,
         where=target.layout.coordinate(int(np.argmax(np.abs(offset)))),
         running_counts=np.array(list(running)),
@@ -175,14 +177,26 @@ def _including(moments: Moments | None, drawn: np.ndarray) -> Moments:
     return moments.merged(Moments.of(drawn, moments.origin))
 
 
-def _suspects(first_half: Moments, exact: np.ndarray) -> Float[np.ndarray, "3 size"]:
-    """Unit vectors: along the apparent bias, along its clearest coordinate, and along `exact`."""
+def _suspects(first_half: Moments, exact: np.ndarray) -> Float[np.ndarray, "4 size"]:
+    """Unit vectors: along the apparent bias, its clearest coordinate, and `exact`.
+
+    The first three keep to informative coordinates, and are tested. The last is all of `exact`.
+    """
     usable = first_half.is_informative
     offset = np.where(usable, first_half.mean - exact, 0)
     clearest = np.arange(exact.size) == np.argmax(np.abs(first_half.scores(exact)))
-    directions = np.stack([offset, offset * clearest, exact * usable])
+    directions = np.stack([offset, offset * clearest, exact * usable, exact])
     lengths = np.linalg.norm(directions, axis=1, keepdims=True)
     return directions / np.where(lengths > 0, lengths, 1)
+
+
+def _multiple(along: Moments, exact: np.ndarray) -> Estimate | None:
+    with np.errstate(all="ignore"):
+        if not along.is_informative[-1]:
+            return None
+    length = float(np.linalg.norm(exact))
+    error = math.sqrt(along.variance[-1] / along.count) / length
+    return Estimate.around(1 + along.mean[-1] / length, error, along.count - 1)
 
 
 def _judge(

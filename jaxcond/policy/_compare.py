@@ -1,0 +1,147 @@
+"""Both updates side by side: at one policy, around it, and through training."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from .._precision import float64_scope, on_device
+from .._training import PlainDescent
+from .._validation import count, positive, random_key
+from ..report import Report
+from ._analysis import Analysis, Field, flat
+from ._check import check, chunk_size
+from ._compare_results import ComparisonDetails
+from ._estimators import reinforce
+from ._mdp import MDP
+from ._policies import Policy
+from ._rollout import rollout
+from ._train import train
+
+_NAMES = {True: "with γ^t", False: "without γ^t"}
+_GRID, _REACH = 13, 3.0
+_VARIANCE_EPISODES = 2000
+_GAE_LAMBDA = 0.9
+
+
+def compare(
+    mdp: MDP,
+    policy: Policy,
+    *,
+    gamma_t: bool = True,
+    training_steps: int = 300,
+    learning_rate: float | None = None,
+    key: PRNGKeyArray | None = None,
+    **options: Any,
+) -> Report:
+    """`check` with and without γ^t, then training under each, and each form's variance.
+
+    The verdict is on the update that `gamma_t` names, and `options` go to `check`. Training is
+    plain ascent on the exact updates, by default with a first step of length at most 0.1.
+    """
+    key = jax.random.key(0) if key is None else random_key(key)
+    training_steps, trainable = count("training_steps", training_steps), options.get("trainable")
+    reports = {
+        flag: check(mdp, policy, gamma_t=flag, key=jax.random.fold_in(key, flag), **options)
+        for flag in _NAMES
+    }
+    chosen, other = reports[bool(gamma_t)], reports[not gamma_t]
+    if chosen.details.update is None:
+        return chosen
+    finite = [flag for flag in _NAMES if np.isfinite(reports[flag].details.cut_bias)] or [True]
+    rates, runs = {}, {}
+    for flag in finite:
+        # Where updates start tiny they may not stay so.
+        length = max(np.linalg.norm(reports[flag].details.update), 0.01 * np.abs(mdp.rewards).max())
+        rate = 0.1 / (length or 1) if learning_rate is None else learning_rate
+        rates[_NAMES[flag]] = positive("learning_rate", rate)
+        runs[flag] = train(
+            mdp, policy, PlainDescent(rate), steps=training_steps, gamma_t=flag, trainable=trainable
+        )
+    exact = Analysis.of(mdp, policy, trainable)
+    points, fields = _fields(exact, finite)
+    details = ComparisonDetails(
+        updates={_NAMES[flag]: report.details for flag, report in reports.items()},
+        verdicts={_NAMES[flag]: report.verdict for flag, report in reports.items()},
+        failed={_NAMES[flag]: report.failed for flag, report in reports.items()},
+        learning_rates=rates,
+        steps=runs[finite[0]].steps,
+        objectives={_NAMES[flag]: run.objectives for flag, run in runs.items()},
+        variances=_variances(mdp, policy, exact, reports[True].details.steps, key, trainable),
+        points=points,
+        fields=fields,
+    )
+    return dataclasses.replace(
+        chosen,
+        reason=f"{chosen.reason} And {_NAMES[not gamma_t]}? {other.reason}",
+        details=details,
+        tables=tuple(details.tables()),
+    )
+
+
+def _fields(exact: Analysis, flags: list[bool]) -> tuple[np.ndarray | None, dict[str, np.ndarray]]:
+    centre = flat(exact.parameters)
+    if centre.size != 2 or not np.isfinite(centre).all():
+        return None, {}
+    axis = np.linspace(-_REACH, _REACH, _GRID)
+    offsets = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    displacements = jax.tree.map(lambda *leaves: np.stack(leaves), *map(exact.as_tree, offsets))
+    fields = {}
+    with float64_scope():
+        for flag in flags:
+            field = Field(exact.mdp, exact.parameters, exact.rest, flag)
+            leaves = jax.tree.leaves(jax.vmap(field)(displacements))
+            fields[_NAMES[flag]] = np.hstack([np.reshape(leaf, (_GRID**2, -1)) for leaf in leaves])
+    return centre[None] + offsets, fields
+
+
+def _variances(
+    mdp: MDP, policy: Policy, exact: Analysis, steps: int, key: PRNGKeyArray, trainable: Any
+) -> dict[str, dict[str, float]]:
+    """On the same episodes, of the length that the update with γ^t needs."""
+    baseline = np.where(np.isfinite(exact.values), exact.values, 0)
+    forms = {
+        "whole trajectory": {"form": "trajectory"},
+        "reward-to-go": {},
+        "with the true values as baseline": {"baseline": baseline},
+        f"GAE({_GAE_LAMBDA})": {"baseline": baseline, "gae_lambda": _GAE_LAMBDA},
+        "past rewards alone (mean 0)": {"form": "past"},
+    }
+    variants = [
+        form | {"gamma_t": flag, "trainable": trainable}
+        for form in forms.values()
+        for flag in _NAMES
+    ]
+    size = sum(leaf.size for leaf in jax.tree.leaves(exact.parameters))
+    chunk = min(chunk_size(steps, size), _VARIANCE_EPISODES)
+    keys = jax.random.split(key, max(2, min(_VARIANCE_EPISODES, 2**20 // steps) // chunk))
+    problem = on_device((mdp, policy))
+    parts = [np.asarray(_total_variances(*problem, variants, chunk, steps, part)) for part in keys]
+    totals = np.nan_to_num(np.mean(parts, axis=0), nan=np.inf, posinf=np.inf).reshape(len(forms), 2)
+    return {
+        form: dict(zip(_NAMES.values(), row.tolist(), strict=True))
+        for form, row in zip(forms, totals, strict=True)
+    }
+
+
+@eqx.filter_jit
+def _total_variances(
+    mdp: MDP, policy: Policy, variants: list[dict], episodes: int, steps: int, key: PRNGKeyArray
+) -> Array:
+    drawn = rollout(mdp, policy, episodes=max(episodes, 2), steps=steps, key=key)
+    singles = jax.tree.map(lambda part: part[:, None], drawn)
+
+    def total(options: dict) -> Array:
+        updates = jax.vmap(functools.partial(reinforce, policy, discount=mdp.discount, **options))(
+            singles
+        )
+        return jnp.stack(
+            [leaf.var(axis=0, ddof=1).sum() for leaf in jax.tree.leaves(updates)]
+        ).sum()
+
+    return jnp.stack([total(options) for options in variants])

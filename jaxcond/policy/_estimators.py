@@ -1,0 +1,162 @@
+"""Sampled policy gradients."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from .._errors import InputError
+from .._parameters import split_parameters
+from .._precision import full_products
+from .._validation import one_of, real_array
+from ._mdp import MDP, checked_discount
+from ._policies import Policy, limited, logits_at
+from ._rollout import Episodes, rollout
+
+Estimator = Callable[[Any, Episodes, PRNGKeyArray], PyTree]
+PerStep = Float[Array, " steps"]
+
+FORMS = ("reward_to_go", "trajectory", "past")
+
+
+def reinforce(
+    policy: Policy,
+    episodes: Episodes,
+    discount: float | Float[ArrayLike, ""],
+    *,
+    gamma_t: bool = True,
+    form: str = "reward_to_go",
+    baseline: Float[ArrayLike, " states"] | None = None,
+    gae_lambda: float | None = None,
+    trainable: PyTree | None = None,
+) -> PyTree:
+    """The mean over episodes of Σ_t γ^t·Ψ_t·∇log π(a_t|s_t), as a pytree like the policy.
+
+    `gamma_t=False` drops the γ^t. `form` chooses Ψ_t:
+
+    - `"reward_to_go"`: G_t = Σ_k γ^k r_{t+k}.
+    - `"trajectory"`: G₀/γ^t, so that with γ^t the update is G₀·Σ_t ∇log π.
+    - `"past"`: the difference of those two, which has mean 0.
+
+    A `baseline` V, one value per state, is subtracted from Ψ_t. With `gae_lambda` as well,
+    Ψ_t = Σ_k (γλ)^k δ_{t+k}, where δ_t = r_t + γV(s_{t+1}) − V(s_t) (Schulman et al. 2016). That is
+    unbiased if V is the true value, and it alone makes up for an episode that was cut.
+    """
+    form, discount = one_of("form", form, FORMS), checked_discount(discount)
+    shapes = {jnp.shape(part) for part in episodes} if isinstance(episodes, Episodes) else {()}
+    if len(shapes) != 1 or len(shapes.pop()) != 2:
+        raise InputError("`episodes` must be an `Episodes` whose arrays are all (episodes, steps).")
+    table = None if baseline is None else real_array("baseline", baseline)
+    states = getattr(policy, "states", None)
+    if table is not None and (
+        table.ndim != 1 or (isinstance(states, int) and len(table) != states)
+    ):
+        raise InputError(f"`baseline` must have one value for each state, not shape {table.shape}.")
+    if gae_lambda is not None and (table is None or form != "reward_to_go"):
+        raise InputError("`gae_lambda` needs a `baseline`, such as `policy.values`, and no `form`.")
+    trace = None if gae_lambda is None else checked_discount(gae_lambda, "gae_lambda")
+    parts = split_parameters(policy, trainable)
+    return _reinforce(*parts, episodes, discount, bool(gamma_t), form, table, trace)
+
+
+def _sums_ahead(terms: PerStep, decay: Array) -> PerStep:
+    def add(total: Array, term: Array) -> tuple[Array, Array]:
+        total = term + decay * total
+        return total, total
+
+    return jax.lax.scan(add, jnp.zeros((), terms.dtype), terms, reverse=True)[1]
+
+
+def _weights(
+    episode: Episodes, discount: Array, gamma_t: bool, form: str, baseline: Any, trace: Any
+) -> PerStep:
+    rewards = jnp.where(episode.mask, episode.rewards, 0).astype(discount.dtype)
+    powers = discount ** jnp.arange(len(rewards), dtype=discount.dtype)
+    factors = powers if gamma_t else jnp.ones_like(powers)
+
+    def value(states: Array) -> Array:
+        # A baseline that is too short gives NaN, and not its last entry.
+        return baseline.astype(discount.dtype).at[states].get(mode="fill")
+
+    if trace is not None:
+        onward = jnp.where(episode.terminated, 0, value(episode.next_states))
+        errors = jnp.where(episode.mask, rewards + discount * onward - value(episode.states), 0)
+        return factors * _sums_ahead(errors, discount * trace.astype(discount.dtype))
+    weights = (
+        jnp.zeros_like(rewards) if form == "past" else factors * _sums_ahead(rewards, discount)
+    )
+    if form != "reward_to_go":
+        past = jnp.concatenate([jnp.zeros(1, rewards.dtype), jnp.cumsum(powers * rewards)[:-1]])
+        weights += past if gamma_t else jnp.where(past == 0, 0, past / powers)
+    return weights if baseline is None else weights - factors * value(episode.states)
+
+
+@eqx.filter_jit
+def _reinforce(
+    parameters: PyTree,
+    rest: PyTree,
+    episodes: Episodes,
+    discount: Any,
+    gamma_t: bool,
+    form: str,
+    baseline: Any,
+    trace: Any,
+) -> PyTree:
+    mask = episodes.mask.ravel()
+
+    def log_probabilities(parameters: PyTree) -> Array:
+        logits = logits_at(eqx.combine(parameters, rest), episodes.states.ravel())
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        return jax.nn.log_softmax(jnp.where(mask[:, None], limited(logits), 0))
+
+    with full_products():
+        table, pull_back = jax.vjp(log_probabilities, parameters)
+        options = discount.astype(table.dtype), gamma_t, form, baseline, trace
+        weights = jax.vmap(lambda episode: _weights(episode, *options))(episodes).ravel()
+        # Through the pull-back, so that a masked action's −∞ never meets a weight.
+        taken = mask[:, None] & (
+            episodes.actions.reshape(-1, 1) == jnp.arange(table.shape[1])[None]
+        )
+        return pull_back(jnp.where(taken, weights[:, None], 0) / len(episodes.mask))[0]
+
+
+@final
+class Reinforce(eqx.Module):
+    """`reinforce` as an estimator, with its options as data."""
+
+    discount: Any
+    options: dict[str, Any]
+
+    def __call__(self, policy: Policy, episodes: Episodes, key: PRNGKeyArray) -> PyTree:
+        return reinforce(policy, episodes, self.discount, **self.options)
+
+
+@final
+class SampledUpdate(eqx.Module):
+    """One batch of episodes and an estimator's update from it, shaped like the parameters."""
+
+    mdp: MDP
+    parameters: PyTree
+    rest: PyTree
+    estimator: Estimator
+    batch_size: int
+    steps: int
+
+    def __call__(self, key: PRNGKeyArray) -> PyTree:
+        policy, keys = eqx.combine(self.parameters, self.rest), jax.random.split(key)
+        batch = rollout(self.mdp, policy, episodes=self.batch_size, steps=self.steps, key=keys[0])
+        update = self.estimator(policy, batch, keys[1])
+        wanted = jax.tree.leaves_with_path(self.parameters)
+        found = dict(jax.tree.leaves_with_path(update))
+        if len(wanted) == 1 and eqx.is_array(update):
+            found = {wanted[0][0]: update}
+        if any(jnp.shape(found.get(path, ())) != leaf.shape for path, leaf in wanted):
+            raise InputError(
+                "`estimator(policy, episodes, key)` must return the ascent direction as a pytree "
+                f"like the policy, as `eqx.filter_grad` does, not {eqx.tree_pformat(update)}."
+            )
+        leaves = [found[path] for path, _ in wanted]
+        return jax.tree.unflatten(jax.tree.structure(self.parameters), leaves)

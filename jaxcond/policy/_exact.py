@@ -1,0 +1,280 @@
+"""J and the expected updates, without sampling."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PyTree
+
+from .._errors import InputError
+from .._memory import require_memory
+from .._parameters import split_parameters
+from .._precision import epsilon, full_products
+from .._validation import is_concrete
+from ._mdp import MDP, checked_mdp
+from ._policies import Policy, action_probabilities, require_defined, undefined_states
+
+PerState = Float[Array, " states"]
+PerAction = Float[Array, "states actions"]
+Mask = Bool[Array, " states"]
+Solve = Callable[[PerState, bool], PerState]
+
+
+class Faults(NamedTuple):
+    """States where the policy is not defined, and those visited forever to no finite sum."""
+
+    undefined: Mask
+    endless_return: Mask
+    endless_update: Mask
+
+
+class Chain(NamedTuple):
+    """The process under one policy. `moves` has the probabilities of outcomes that go on."""
+
+    mdp: MDP
+    policy: PerAction
+    moves: Float[Array, "states actions outcomes"]
+
+    @staticmethod
+    def of(mdp: MDP, probabilities: PerAction) -> "Chain":
+        def cast(leaf: Array) -> Array:
+            return jnp.asarray(leaf, probabilities.dtype if eqx.is_inexact_array(leaf) else None)
+
+        mdp = jax.tree.map(cast, mdp)
+        return Chain(
+            mdp, probabilities, jnp.where(mdp.outcomes.ends, 0, mdp.outcomes.probabilities)
+        )
+
+    def action_values(self, values: PerState) -> PerAction:
+        onward = jnp.sum(self.moves * values[self.mdp.outcomes.next_states], axis=2)
+        return onward * self.mdp.discount + self.mdp.rewards
+
+    def spread(self, mass: PerState) -> PerState:
+        """Where the mass is a step later."""
+        flows = mass[:, None, None] * self.policy[:, :, None] * self.moves
+        return jnp.zeros_like(mass).at[self.mdp.outcomes.next_states].add(flows)
+
+    @property
+    def _possible(self) -> Bool[Array, "states actions outcomes"]:
+        return (self.policy[:, :, None] > 0) & (self.mdp.outcomes.probabilities > 0)
+
+    def leading_to(self, goals: Mask) -> Mask:
+        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
+        return _closure(lambda found: jnp.any(edges & found[targets], axis=(1, 2)), goals)
+
+    def reached(self) -> Mask:
+        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
+        return _closure(
+            lambda found: jnp.zeros_like(found).at[targets].max(edges & found[:, None, None]),
+            jnp.asarray(self.mdp.start > 0),
+        )
+
+    def sort_states(self, sources: Mask, weight: Array) -> tuple[Mask, Mask]:
+        """For Σ_t weight^t over visits to `sources`: the states to solve for, and the endless ones.
+
+        Undiscounted, states that never meet a source must leave the system, or it is singular.
+        """
+
+        def undiscounted() -> tuple[Mask, Mask]:
+            matters, outcomes = self.leading_to(sources), self.mdp.outcomes
+            exits = self._possible & (outcomes.ends | ~matters[outcomes.next_states])
+            endless = matters & ~self.leading_to(exits.any(axis=(1, 2)))
+            return matters & ~endless, endless
+
+        everywhere = jnp.ones_like(sources)
+        return jax.lax.cond(weight < 1, lambda: (everywhere, ~everywhere), undiscounted)
+
+    def solver(self, kept: Mask, weight: Array) -> tuple[Solve, Mask]:
+        """Solves (I − weight·P)v = b among the `kept` states, or the transposed system.
+
+        The mask has the states whose episodes are too long for this dtype to tell from endless.
+        """
+        size, targets = self.mdp.states, self.mdp.outcomes.next_states
+        flows = jnp.where(kept[:, None, None] & kept[targets], weight * self.moves, 0)
+        flows *= self.policy[:, :, None]
+        rows = jnp.arange(size)[:, None, None]
+        matrix = jnp.eye(size, dtype=flows.dtype).at[rows, targets].add(-flows)
+        factors = jax.scipy.linalg.lu_factor(jax.lax.stop_gradient(matrix))
+
+        def solve(vector: PerState, transposed: bool) -> PerState:
+            return jax.lax.custom_linear_solve(
+                lambda v: v @ matrix if transposed else matrix @ v,
+                jnp.where(kept, vector, 0),
+                lambda _, b: jax.scipy.linalg.lu_solve(factors, b, int(transposed)),
+                lambda _, b: jax.scipy.linalg.lu_solve(factors, b, int(not transposed)),
+            )
+
+        lengths = jax.scipy.linalg.lu_solve(factors, jnp.ones(size, flows.dtype))
+        return solve, ~((lengths > 0) & (lengths < 0.1 / epsilon(flows.dtype)))
+
+
+def _closure(neighbours: Callable[[Mask], Mask], found: Mask) -> Mask:
+    def grow(carry: tuple[Mask, Array]) -> tuple[Mask, Array]:
+        grown = carry[0] | neighbours(carry[0])
+        return grown, jnp.any(grown != carry[0])
+
+    return jax.lax.while_loop(lambda carry: carry[1], grow, (found, jnp.array(True)))[0]
+
+
+def _evaluate(chain: Chain) -> tuple[PerState, Mask, Solve]:
+    """Values without a horizon, the states that collect rewards forever, and the solver."""
+    require_memory(
+        4 * chain.mdp.states**2 * chain.policy.dtype.itemsize,
+        f"A linear solve over {chain.mdp.states:,} states",
+        "Give the MDP a `horizon`, which needs none.",
+    )
+    rewards, discount = chain.policy * chain.mdp.rewards, jnp.asarray(chain.mdp.discount)
+    kept, endless = chain.sort_states(jnp.any(rewards != 0, axis=1), discount)
+    solve, too_long = chain.solver(kept, discount)
+    values = jnp.where(too_long, 0, solve(rewards.sum(axis=1), False))
+    return values, endless | too_long, solve
+
+
+def _backward(chain: Chain) -> tuple[PerState, Float[Array, "steps states"]]:
+    """The values at the start, and those after each step up to the horizon."""
+
+    def earlier(values: PerState, _: None) -> tuple[PerState, PerState]:
+        return jnp.sum(chain.policy * chain.action_values(values), axis=1), values
+
+    last = jnp.zeros_like(chain.policy[:, 0])
+    return jax.lax.scan(earlier, last, length=chain.mdp.horizon, reverse=True)
+
+
+def _advantages(chain: Chain, values: PerState) -> PerAction:
+    actions = chain.action_values(values)
+    return actions - jnp.sum(chain.policy * actions, axis=1, keepdims=True)
+
+
+def _visited(chain: Chain, states: Mask) -> Mask:
+    return jax.lax.cond(states.any(), lambda: states & chain.reached(), lambda: states)
+
+
+def _infinite(chain: Chain, values: PerState, endless: Mask) -> PerState:
+    """±∞ where rewards of one sign go on forever, and NaN where both signs do."""
+
+    def signed() -> PerState:
+        rewards = jax.lax.stop_gradient(jnp.sum(chain.policy * chain.mdp.rewards, axis=1))
+        up, down = (chain.leading_to(endless & side) for side in (rewards > 0, rewards < 0))
+        return (jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)).astype(values.dtype)
+
+    return values + jax.lax.cond(endless.any(), signed, lambda: jnp.zeros_like(values))
+
+
+@eqx.filter_jit
+def evaluate(mdp: MDP, policy: Policy) -> tuple[Float[Array, ""], PerState, Faults]:
+    """J, the state values, and the faults."""
+    with full_products():
+        chain = Chain.of(mdp, action_probabilities(mdp, policy))
+        endless = none = jnp.zeros(mdp.states, bool)
+        if mdp.horizon is None:
+            state_values, endless, _ = _evaluate(chain)
+            finite, state_values = state_values, _infinite(chain, state_values, endless)
+        else:
+            finite = state_values = _backward(chain)[0]
+        start = jnp.asarray(chain.mdp.start)
+        total = start @ jnp.where(start > 0, state_values, finite)
+    return (
+        total,
+        state_values,
+        Faults(undefined_states(chain.policy), _visited(chain, endless), none),
+    )
+
+
+def _credits(chain: Chain, gamma_t: bool) -> tuple[PerAction, Faults]:
+    """Σ_t w^t·P(s_t = s)·A_t(s, a), with w = γ or 1: what multiplies ∇π(a|s) in the update."""
+    start, discount = jnp.asarray(chain.mdp.start), jnp.asarray(chain.mdp.discount)
+    undefined, none = undefined_states(chain.policy), jnp.zeros(chain.mdp.states, bool)
+    weight = discount if gamma_t else jnp.ones_like(discount)
+    if chain.mdp.horizon is not None:
+
+        def later(carry: tuple[PerState, PerAction], values: PerState) -> tuple[tuple, None]:
+            mass, total = carry
+            total += mass[:, None] * _advantages(chain, values)
+            return (weight * chain.spread(mass), total), None
+
+        begin = start, jnp.zeros_like(chain.policy)
+        total = jax.lax.scan(jax.checkpoint(later), begin, _backward(chain)[1])[0][1]
+        return total, Faults(undefined, none, none)
+
+    state_values, endless_return, solve = _evaluate(chain)
+    advantages, endless_update = _advantages(chain, state_values), none
+    if not gamma_t:
+        noise = 64 * epsilon(start.dtype) * jnp.abs(chain.action_values(state_values))
+        has_choice = jnp.any((chain.policy > 0) & (jnp.abs(advantages) > noise), axis=1)
+        kept, endless_update = chain.sort_states(has_choice, weight)
+        solve, too_long = chain.solver(kept, weight)
+        endless_update |= too_long
+    faults = Faults(undefined, _visited(chain, endless_return), _visited(chain, endless_update))
+    return solve(start, True)[:, None] * advantages, faults
+
+
+@eqx.filter_jit
+def expected_update(
+    mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: bool
+) -> tuple[PyTree, Faults]:
+    with full_products():
+        probabilities, pull_back = jax.vjp(
+            lambda parameters: action_probabilities(mdp, eqx.combine(parameters, rest)), parameters
+        )
+        credits, faults = _credits(Chain.of(mdp, probabilities), gamma_t)
+        (update,) = pull_back(credits)
+    is_endless = jnp.any(faults.endless_return | faults.endless_update)
+    return jax.tree.map(lambda leaf: jnp.where(is_endless, jnp.inf, leaf), update), faults
+
+
+def describe_endless(faults: Faults) -> str | None:
+    returns, updates = np.asarray(faults.endless_return), np.asarray(faults.endless_update)
+    if returns.any():
+        return (
+            f"Under this policy, an episode that reaches state {returns.argmax()} never ends, as "
+            "far as rounding can tell, so J is not finite. Lower the discount or set a `horizon`."
+        )
+    if updates.any():
+        return (
+            f"An episode that reaches state {updates.argmax()} never ends, so the update without "
+            "γ^t is infinite. Keep γ^t, mark `terminal` states, or set a `horizon`."
+        )
+    return None
+
+
+def _require_finite(faults: Faults) -> None:
+    if not is_concrete(faults):
+        return
+    require_defined(faults.undefined)
+    if message := describe_endless(faults):
+        raise InputError(message)
+
+
+def objective(mdp: MDP, policy: Policy) -> Float[Array, ""]:
+    """J = E[Σ_t γ^t r_t], by a linear solve, or by backward recursion with a horizon.
+
+    If γ = 1 and rewards go on forever, this raises `InputError`; under `jit` it gives ±∞.
+    """
+    total, _, faults = evaluate(checked_mdp(mdp), policy)
+    _require_finite(faults)
+    return total
+
+
+def values(mdp: MDP, policy: Policy) -> PerState:
+    """The expected return from each state, with the whole horizon ahead."""
+    _, state_values, faults = evaluate(checked_mdp(mdp), policy)
+    _require_finite(faults)
+    return state_values
+
+
+def exact_gradient(
+    mdp: MDP, policy: Policy, *, gamma_t: bool = True, trainable: PyTree | None = None
+) -> PyTree:
+    """E[Σ_t γ^t G_t ∇log π(a_t|s_t)] = ∇J, from state occupancies, as a pytree like the policy.
+
+    With `gamma_t=False`, the expected update without γ^t, which in general is the gradient of
+    nothing (Nota and Thomas 2020). Where that is infinite, this raises `InputError`; under `jit` it
+    gives ∞.
+    """
+    parts = split_parameters(policy, trainable)
+    update, faults = expected_update(checked_mdp(mdp), *parts, bool(gamma_t))
+    _require_finite(faults)
+    return update

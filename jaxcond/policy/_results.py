@@ -1,0 +1,63 @@
+import dataclasses
+from typing import TYPE_CHECKING, final
+
+import numpy as np
+from jaxtyping import Float
+
+from ..probes import UnbiasedDetails
+from ..report import AbstractDetails, Panel, Table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SHOWN = 2000
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckDetails(AbstractDetails):
+    """Vectors are flat, in the order of the policy's leaves, and gaps are shares of ‖∇J‖.
+
+    `update` is the expected update: exact for our estimator, and the sample mean for a user's.
+    `asymmetry` is the largest entry of J − Jᵀ for its Jacobian J, and `cut_bias` is what cutting
+    episodes at `steps` changes. `cause` is `"no_gamma_t"`, `"multiple"`, `"cut"` or `None`.
+    `samples` compares sampled updates with their exact mean, or for a user's estimator with ∇J.
+    """
+
+    objective: float
+    gradient: Float[np.ndarray, " size"] | None = None
+    update: Float[np.ndarray, " size"] | None = None
+    relative_bias: float | None = None
+    cosine: float | None = None
+    asymmetry: float | None = None
+    cut_bias: float | None = None
+    steps: int | None = None
+    cause: str | None = None
+    samples: UnbiasedDetails | None = None
+
+    def panels(self) -> list[Panel]:
+        if self.samples is None:
+            return []
+        return [self._draw_updates, *self.samples.panels()]
+
+    def _draw_updates(self, axes: "Axes") -> None:
+        assert self.gradient is not None and self.update is not None
+        shown = np.argsort(-np.abs(self.gradient))[:_SHOWN]
+        axes.plot(self.gradient[shown], self.update[shown], ".")
+        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        axes.set(title="The update, parameter by parameter", xlabel="∇J", ylabel="expected update")
+
+    def tables(self) -> list[Table]:
+        facts = {
+            "J": f"{self.objective:.6g}",
+            "‖∇J‖": None if self.gradient is None else np.linalg.norm(self.gradient),
+            "relative bias": self.relative_bias,
+            "cosine with ∇J": self.cosine,
+            "asymmetry of the Jacobian": self.asymmetry,
+            "steps per episode": self.steps,
+            "bias from that cut": self.cut_bias,
+        }
+        return [
+            Table.of_facts("The update", facts),
+            *(self.samples.tables() if self.samples else []),
+        ]

@@ -1,0 +1,122 @@
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._memory import require_memory
+from .._precision import full_products
+from .._random import bulk_key, uniform
+from .._validation import count, random_key
+from ._mdp import MDP, checked_mdp
+from ._policies import Policy, action_probabilities, require_defined, undefined_states
+
+# Up to this many choices, comparing with all of them is faster than bisection.
+_FEW_CHOICES = 16
+
+
+class Episodes(NamedTuple):
+    """`mask` is true at the steps that happened; after them, rewards are 0 and the state stays.
+
+    `terminated` is true at the step that ended an episode or met the MDP's horizon. An episode that
+    merely ran out of `steps` has none.
+    """
+
+    states: Int[Array, "episodes steps"]
+    actions: Int[Array, "episodes steps"]
+    rewards: Float[Array, "episodes steps"]
+    next_states: Int[Array, "episodes steps"]
+    terminated: Bool[Array, "episodes steps"]
+    mask: Bool[Array, "episodes steps"]
+
+
+def rollout(mdp: MDP, policy: Policy, *, episodes: int, steps: int, key: PRNGKeyArray) -> Episodes:
+    """Independent episodes of at most `steps` steps, each outcome with its own reward."""
+    episodes, steps = count("episodes", episodes), count("steps", steps)
+    require_memory(
+        32 * episodes * steps,
+        f"Keeping {episodes:,} episodes of {steps:,} steps",
+        "Draw fewer at a time; `policy.check` does so for any number.",
+    )
+    drawn, undefined = _rollout(checked_mdp(mdp), policy, episodes, steps, random_key(key))
+    require_defined(undefined)
+    return drawn
+
+
+def _thresholds(probabilities: Float[Array, "rows choices"]) -> Float[Array, "rows choices"]:
+    """Cumulative sums that end at exactly 1, and never leave room for an impossible choice."""
+    sums = jax.lax.cummax(
+        jnp.where(probabilities > 0, jnp.cumsum(probabilities, axis=1), 0), axis=1
+    )
+    return jnp.where(sums == sums[:, -1:], 1, sums).astype(jnp.float32)
+
+
+def _choose(
+    thresholds: Float[Array, "rows choices"], rows: Int[Array, " n"], draws: Float[Array, " n"]
+) -> Int[Array, " n"]:
+    """The flat index of each row's first threshold above its draw."""
+    choices, flat = thresholds.shape[1], thresholds.ravel()
+    first = rows * choices
+    if choices <= _FEW_CHOICES:
+        passed = (_take(flat, first + choice) <= draws for choice in range(choices - 1))
+        return sum((flag.astype(jnp.int32) for flag in passed), first)
+    while choices > 1:
+        half = choices // 2
+        first += jnp.where(_take(flat, first + half - 1) <= draws, half, 0).astype(jnp.int32)
+        choices -= half
+    return first
+
+
+def _take(table: Array, index: Array) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@eqx.filter_jit
+def _rollout(
+    mdp: MDP, policy: Policy, episodes: int, steps: int, key: PRNGKeyArray
+) -> tuple[Episodes, Array]:
+    with full_products():
+        probabilities = jax.lax.stop_gradient(action_probabilities(mdp, policy))
+    size, outcomes = mdp.states, mdp.outcomes
+    # An action and its outcome are one draw. Rows from `size` on are the states after the end.
+    joint = (probabilities[:, :, None] * outcomes.probabilities).reshape(size, -1)
+    choices = joint.shape[1]
+    thresholds = jnp.vstack([_thresholds(joint), jnp.ones(joint.shape, jnp.float32)])
+    own = jnp.repeat(jnp.arange(size, dtype=jnp.int32), choices)
+
+    def table(before: Array, after: Array | int) -> Array:
+        return jnp.append(before, jnp.full(own.shape, after, before.dtype))
+
+    next_rows = table(
+        jnp.asarray(outcomes.next_states + size * outcomes.ends, jnp.int32), own + size
+    )
+    draws = uniform(bulk_key(key), (steps + 1, episodes))
+    rows = _choose(
+        _thresholds(jnp.asarray(mdp.start)[None]), jnp.zeros(episodes, jnp.int32), draws[0]
+    )
+    rows += size * _take(jnp.asarray(mdp.terminal), rows)
+    last = min(mdp.horizon or steps, steps)
+
+    def advance(rows: Array, draw: Array) -> tuple[Array, Array]:
+        chosen = _choose(thresholds, rows, draw)
+        return _take(next_rows, chosen), chosen
+
+    rows, chosen = jax.lax.scan(advance, rows, draws[1 : last + 1])
+    beyond = jnp.broadcast_to((size + rows % size)[None] * choices, (steps - last, episodes))
+    chosen = jnp.concatenate([chosen, beyond]).T
+
+    actions = jnp.arange(own.size, dtype=jnp.int32) % choices // outcomes.ends.shape[2]
+    mask = chosen < own.size
+    terminated = _take(table(jnp.asarray(outcomes.ends), False), chosen)
+    if mdp.horizon is not None:
+        terminated |= mask & (jnp.arange(steps) == mdp.horizon - 1)[None]
+    drawn = Episodes(
+        states=_take(table(own, own), chosen),
+        actions=_take(table(actions, 0), chosen),
+        rewards=_take(table(jnp.asarray(outcomes.rewards, probabilities.dtype), 0), chosen),
+        next_states=_take(next_rows % size, chosen),
+        terminated=terminated,
+        mask=mask,
+    )
+    return drawn, undefined_states(probabilities)

@@ -1,0 +1,90 @@
+import dataclasses
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from .._errors import InputError
+from .._parameters import split_parameters
+from .._precision import on_device
+from .._training import Optimizer, Progress, Step, follow
+from .._validation import count, random_key
+from ._episode_length import default_steps
+from ._estimators import Estimator, Reinforce, SampledUpdate
+from ._exact import evaluate, exact_gradient, expected_update, objective
+from ._mdp import MDP
+from ._policies import Policy
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class PolicyRun:
+    """The trained policy, and the true J at the stored `steps`."""
+
+    policy: Policy
+    steps: Int[np.ndarray, " stored"]
+    objectives: Float[np.ndarray, " stored"]
+
+
+@final
+class _Ascent(eqx.Module):
+    mdp: MDP
+    rest: PyTree
+    gamma_t: bool
+    sampled: SampledUpdate | None
+    key: PRNGKeyArray | None
+
+    def __call__(self, parameters: PyTree, state: None, step: Int[Array, ""]) -> Step:
+        def loss(parameters: PyTree) -> Array:
+            return -evaluate(self.mdp, eqx.combine(parameters, self.rest))[0]
+
+        if self.sampled is None or self.key is None:
+            update = expected_update(self.mdp, parameters, self.rest, self.gamma_t)[0]
+        else:
+            sampled = dataclasses.replace(self.sampled, parameters=parameters)
+            update = sampled(jax.random.fold_in(self.key, step))
+        value, gradient = loss(parameters), jax.tree.map(jnp.negative, update)
+        return Step(gradient, -value, extra={"value": value, "grad": gradient, "value_fn": loss})
+
+
+def train(
+    mdp: MDP,
+    policy: Policy,
+    optimizer: Optimizer,
+    *,
+    steps: int,
+    gamma_t: bool = True,
+    episodes: int | None = None,
+    episode_steps: int | None = None,
+    estimator: Estimator | None = None,
+    key: PRNGKeyArray | None = None,
+    trainable: PyTree | None = None,
+    progress: Progress | None = None,
+) -> PolicyRun:
+    """Ascends with an optax optimizer for `steps` updates, and records the true J.
+
+    Updates are exact unless `episodes` gives a batch size. Then they come from `reinforce`, or from
+    `estimator(policy, episodes, key)`, on episodes of `episode_steps` steps. By default that is at
+    least 256, and enough for the starting policy.
+    """
+    parameters, rest = on_device(split_parameters(policy, trainable))
+    sampled = None
+    if episodes is None:
+        if estimator is not None:
+            raise InputError("An `estimator` needs `episodes`, the number in each batch.")
+        exact_gradient(mdp, policy, gamma_t=gamma_t, trainable=trainable)
+    else:
+        objective(mdp, policy)
+        key = random_key(key)
+        if episode_steps is None:
+            # Episodes often grow longer as a policy learns.
+            episode_steps = max(default_steps(mdp, policy), min(256, mdp.horizon or 256))
+        own = Reinforce(mdp.discount, {"gamma_t": gamma_t, "trainable": trainable})
+        sizes = count("episodes", episodes), count("episode_steps", episode_steps)
+        sampled = SampledUpdate(mdp, None, rest, estimator or own, *sizes)
+    rule = _Ascent(on_device(mdp), rest, bool(gamma_t), sampled, key)
+    parameters, recorder = follow(rule, parameters, optimizer, steps, progress=progress)
+    return PolicyRun(eqx.combine(parameters, rest), *recorder.stored())

@@ -1,0 +1,141 @@
+import equinox as eqx
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+
+from jaxcond import InputError, policy
+from jaxcond.policy import MDP, MLPPolicy, TabularPolicy, examples
+
+KEY = jax.random.key(0)
+DISCOUNT = 0.7
+PROCESS, TABLE = examples.random_mdp(DISCOUNT, key=KEY)
+
+
+def handwritten(fault=None, discount=DISCOUNT):
+    """REINFORCE as users write it, with one planted fault."""
+
+    def estimator(actor, batch, key):
+        t, mask = jnp.arange(batch.mask.shape[1]), batch.mask
+        rewards = (
+            jnp.roll(batch.rewards, -1, axis=1).at[:, -1].set(0)
+            if fault == "shift"
+            else batch.rewards
+        )
+        returns = rewards @ jnp.tril(discount ** jnp.abs(t[:, None] - t[None]))
+        if fault in ("episode", "batch"):
+            over = {"axis": 1 if fault == "episode" else None, "where": mask, "keepdims": True}
+            returns = (returns - returns.mean(**over)) / (returns.std(**over) + 1e-6)
+        weights = mask * returns * (1 if fault == "no_gamma_t" else discount ** t[None])
+        lengths = {"padded_mean": len(t), "mean": mask.sum(axis=1, keepdims=True), "sign": -1}
+        weights /= lengths.get(fault, 1)
+
+        def surrogate(actor):
+            logs = jax.nn.log_softmax(jax.vmap(jax.vmap(actor))(batch.states))
+            return jnp.sum(weights * jnp.take_along_axis(logs, batch.actions[..., None], 2)[..., 0])
+
+        return jax.tree.map(lambda leaf: leaf / len(mask), eqx.filter_grad(surrogate)(actor))
+
+    return estimator
+
+
+def test_with_gamma_t_the_identity_holds_for_a_network():
+    report = policy.check(PROCESS, MLPPolicy(6, 3, key=KEY), episodes=20_000, key=KEY)
+    assert (report.verdict, report.failed, report.notes) == ("holds", (), ())
+    assert report.details.samples.bias.low < 0.01 and len(report.plot().axes) == 2
+
+
+def test_without_gamma_t_there_is_a_curl_or_a_descent():
+    report = policy.check(*examples.not_a_gradient(), gamma_t=False)
+    assert (report.verdict, report.failed) == ("breaks", ("unbiased", "conservative"))
+    assert (report.error, report.details.asymmetry) == pytest.approx((0.5**0.5, 1 / 32))
+    assert report.details.cosine == pytest.approx(3 / 10**0.5)
+    report = policy.check(*examples.wrong_direction(), gamma_t=False)
+    assert report.failed == ("unbiased", "ascends") and report.details.cosine == -1
+
+
+def test_a_cut_is_measured_and_a_horizon_is_not_one():
+    mdp, start = examples.wrong_direction()
+    report = policy.check(mdp, start, steps=3, episodes=100)
+    assert (report.verdict, report.failed[:2]) == ("breaks", ("horizon", "unbiased"))
+    assert report.details.cut_bias == pytest.approx(1)
+    policy.check(PROCESS.cut_at(3), TABLE, steps=3, episodes=100).assert_holds()
+
+
+def test_what_never_ends_is_a_finding():
+    report = policy.check(*examples.random_mdp(stop=0, key=KEY), gamma_t=False, episodes=10)
+    assert (report.verdict, report.error, report.failed[0]) == ("breaks", np.inf, "horizon")
+    assert "infinite" in report.reason
+    corridor, _ = examples.short_corridor()
+    report = policy.check(corridor, TabularPolicy([[0, -np.inf]] * 4))
+    assert (report.verdict, report.failed[0]) == ("undecided", "horizon")
+    assert "never ends" in report.reason and report.plot().axes
+
+
+def test_a_masked_action_is_named_and_does_no_harm():
+    masked = TabularPolicy(np.where(np.arange(3)[None] == 1, -np.inf, TABLE.logits))
+    report = policy.check(PROCESS, masked, episodes=100)
+    assert (report.verdict, report.failed) == ("holds", ("positive_probabilities",))
+
+
+def test_a_stationary_policy_decides_nothing():
+    flat = MDP(PROCESS.transitions, np.ones((6, 3)), PROCESS.start, 0.9, terminal=PROCESS.terminal)
+    assert policy.check(flat, TABLE, episodes=100).verdict == "undecided"
+
+
+def test_a_correct_estimator_holds():
+    report = policy.check(PROCESS, TABLE, estimator=handwritten(), batch_size=4, key=KEY)
+    assert (report.verdict, report.failed) == ("holds", ())
+    assert report.conditions["ascends"].holds
+
+
+@pytest.mark.parametrize(
+    ("fault", "batch_size", "phrase"),
+    [
+        ("no_gamma_t", 1, "matches the update without γ^t"),
+        ("padded_mean", 1, "mean over steps"),
+        ("mean", 1, "biased"),
+        ("sign", 1, "wrong sign"),
+        ("episode", 1, "biased"),
+        ("batch", 4, "biased"),
+        ("shift", 1, "biased"),
+    ],
+)
+def test_planted_faults_are_caught(fault, batch_size, phrase):
+    options = {"episodes": 40_000, "batch_size": batch_size, "key": KEY}
+    report = policy.check(PROCESS, TABLE, estimator=handwritten(fault), **options)
+    assert (report.verdict, report.failed[0]) == ("breaks", "unbiased")
+    assert phrase in report.conditions["unbiased"].message
+    assert fault != "sign" or "ascends" in report.failed
+
+
+def test_false_alarms_on_a_rare_reward_keep_their_rate():
+    mdp = MDP.from_gymnasium(gymnasium.make("FrozenLake-v1"), 0.99)
+    options = {"estimator": handwritten(discount=0.99), "episodes": 300, "steps": 100}
+    runs, start = 200, TabularPolicy(np.zeros((16, 4)))
+    verdicts = [
+        policy.check(mdp, start, key=key, **options).verdict for key in jax.random.split(KEY, runs)
+    ]
+    assert verdicts.count("breaks") <= scipy.stats.binom.ppf(0.999, runs, 0.01)
+    assert "holds" not in verdicts
+
+
+def test_each_form_lowers_the_variance():
+    details = policy.compare(*examples.short_corridor(), key=KEY).details
+    variances = [by_update["with γ^t"] for by_update in details.variances.values()]
+    assert variances[:4] == sorted(variances[:4], reverse=True) and variances[4] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"estimator": lambda actor, batch, key: jnp.zeros(3)}, "like the policy"),
+        ({"estimator": 3}, "function"),
+        ({"episodes": 5, "batch_size": 4}, "two batches"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(InputError, match=message):
+        policy.check(PROCESS, TABLE, **options)
