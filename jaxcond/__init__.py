@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import deep_linear, files, nn, ntk, policy, probes
+    from . import boltzmann, deep_linear, files, nn, ntk, policy, probes
     from ._errors import InputError
     from ._estimate import Estimate
     from ._training import TrainingRun, train
@@ -18,6 +18,7 @@ __all__ = [
     "InputError",
     "Report",
     "TrainingRun",
+    "boltzmann",
     "deep_linear",
     "files",
     "nn",

@@ -11,7 +11,6 @@ from scipy import special
 CONFIDENCE = 0.95
 
 
-@final
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     """A value, with the ends of its 95% interval."""

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from .._errors import InputError
+from ._boltzmann import boltzmann
 from ._deep_linear import deep_linear
 from ._ntk import ntk
 from ._policy import policy
@@ -27,7 +28,7 @@ def _overview() -> None:
     """
 
 
-for command in (ntk, deep_linear, policy):
+for command in (ntk, deep_linear, policy, boltzmann):
     app.command()(command)
 
 

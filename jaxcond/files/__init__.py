@@ -2,6 +2,7 @@
 
 from ._arrays import read_arrays
 from ._examples import Examples, read_examples
+from ._patterns import BinaryRows, read_binary
 from ._table import read_table
 
-__all__ = ["Examples", "read_arrays", "read_examples", "read_table"]
+__all__ = ["BinaryRows", "Examples", "read_arrays", "read_binary", "read_examples", "read_table"]

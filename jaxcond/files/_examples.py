@@ -79,7 +79,7 @@ def read_examples(
 
 
 def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | None) -> Examples:
-    targets = _find_targets(path, table, names)
+    targets = find_columns(path, table, names, "--target")
     notes = list(table.notes)
     target_names = tuple(column.name for column in targets)
     if len(targets) == 1:
@@ -97,7 +97,7 @@ def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | 
     constant = [column.name for column in inputs if (column.values == column.values[0]).all()]
     inputs = [column for column in inputs if column.name not in constant]
     for column in list(inputs):
-        if _is_index(column, table, alone=len(inputs) == 1):
+        if is_index(column, table, alone=len(inputs) == 1):
             inputs = [other for other in inputs if other is not column]
             notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
     if constant:
@@ -120,7 +120,7 @@ def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def _find_targets(path: FilePath, table: Table, names: list[str]) -> list[Column]:
+def find_columns(path: FilePath, table: Table, names: list[str], option: str) -> list[Column]:
     available = listed((column.name for column in table.columns), most=30)
     choice = (
         f"Its columns are {available}."
@@ -136,17 +136,17 @@ def _find_targets(path: FilePath, table: Table, names: list[str]) -> list[Column
             column for column in table.columns if _folded(column.name) == _folded(name)
         ]
         if not matches:
-            raise InputError(f"{path} has no column {shown(name)} for `--target`. {choice}")
+            raise InputError(f"{path} has no column {shown(name)} for `{option}`. {choice}")
         if len(matches) > 1:
             raise InputError(
-                f"`--target` {shown(name)} matches {listed(c.name for c in matches)} in {path}. "
+                f"`{option}` {shown(name)} matches {listed(c.name for c in matches)} in {path}. "
                 "Spell it exactly as one of them."
             )
         found[matches[0].name] = matches[0]
     return list(found.values())
 
 
-def _is_index(column: Column, table: Table, *, alone: bool) -> bool:
+def is_index(column: Column, table: Table, *, alone: bool) -> bool:
     values, first = column.values, column is table.columns[0]
     if _ALWAYS_INDEX.fullmatch(column.name) or (first and table.has_header and not column.named):
         return True

@@ -61,7 +61,12 @@ def compare(
         rate = 0.1 / (length or 1) if learning_rate is None else learning_rate
         rates[_NAMES[flag]] = positive("learning_rate", rate)
         runs[flag] = train(
-            mdp, policy, PlainDescent(rate), steps=training_steps, gamma_t=flag, trainable=trainable
+            mdp,
+            policy,
+            PlainDescent(float(rate)),
+            steps=training_steps,
+            gamma_t=flag,
+            trainable=trainable,
         )
     exact = Analysis.of(mdp, policy, trainable)
     points, fields = _fields(exact, finite)

@@ -76,7 +76,7 @@ def random_mdp(
     stop: float = 0.2,
     key: PRNGKeyArray,
 ) -> tuple[MDP, TabularPolicy]:
-    """Random moves, rewards and logits. Each step ends in the last state with probability `stop`."""
+    """Random moves, rewards and logits. A step ends the episode with probability `stop`."""
     states, actions = count("states", states, least=2), count("actions", actions)
     stop, generator = positive("stop", stop, or_zero=True, below=1), host_generator(key)
     onward = generator.dirichlet(np.full(states - 1, 0.5), (states, actions))

@@ -1,0 +1,77 @@
+"""Whether the likelihood has a maximum at finite weights."""
+
+import numpy as np
+from scipy import linalg, optimize
+
+from ..report import Condition
+from ._models import AbstractMachine
+from ._patterns import Patterns
+from ._sums import all_states
+
+_MOST_UNITS = 13
+_REMEDY = (
+    "so weights grow without bound. Add pseudo-counts with `weights`, or drop a unit or an edge."
+)
+
+
+def finite_optimum(model: AbstractMachine, data: Patterns) -> Condition:
+    sign = _simple_sign(model, data.rows)
+    if sign:
+        return Condition(False, None, None, "necessary", f"{sign}, {_REMEDY}")
+    if model.hidden or model.units > _MOST_UNITS:
+        return Condition.undecided(
+            "No unit is constant and no pair has an empty cell, which does not prove that the "
+            f"optimum is finite. It is decided for up to {_MOST_UNITS} units, all visible.",
+            "necessary",
+        )
+    is_inside = _is_interior(model, data.rows)
+    message = {
+        True: "The data's moments lie inside the attainable set, so a finite optimum exists.",
+        False: f"The data's moments lie on the boundary of the attainable set, {_REMEDY}",
+        None: "The linear program did not finish.",
+    }[is_inside]
+    return Condition(is_inside, None, None, "necessary", message)
+
+
+def _simple_sign(model: AbstractMachine, rows: np.ndarray) -> str | None:
+    ones, total = rows.sum(axis=0), len(rows)
+    if len(constant := np.flatnonzero((ones == 0) | (ones == total))):
+        return f"Unit {constant[0]} is {int(ones[constant[0]] > 0)} in every row"
+    first, second = (ends[model.edges()[1] < model.visible] for ends in model.edges())
+    if not len(first):
+        return None
+    both = (rows.T.astype(np.float64) @ rows)[first, second]
+    cells = [
+        total - ones[first] - ones[second] + both,
+        ones[second] - both,
+        ones[first] - both,
+        both,
+    ]
+    if len(empty := np.argwhere(np.transpose(cells) == 0)):
+        edge, cell = empty[0]
+        return (
+            f"Units {first[edge]} and {second[edge]} are never {cell // 2} and {cell % 2} together"
+        )
+    return None
+
+
+def _is_interior(model: AbstractMachine, rows: np.ndarray) -> bool | None:
+    """On the boundary, some direction is level on the data's rows and lower at another state."""
+    first, second = model.edges()
+
+    def statistics(states: np.ndarray) -> np.ndarray:
+        return np.column_stack([states[:, first] * states[:, second], states, np.ones(len(states))])
+
+    seen = statistics(rows)
+    level = linalg.null_space(seen.T @ seen, rcond=1e-11)
+    if not level.shape[1]:
+        return True
+    heights = statistics(all_states(model.units)) @ level
+    heights[np.abs(heights) < 1e-9] = 0
+    # The optimum is 0 without such a direction, and at most −1 with one.
+    found = optimize.milp(
+        heights.sum(axis=0),
+        constraints=optimize.LinearConstraint(heights, -1, 0),
+        bounds=optimize.Bounds(),
+    )
+    return bool(found.fun > -0.5) if found.success else None

@@ -1,0 +1,111 @@
+"""Learning from samples: contrastive divergence (Hinton 2002) and its persistent form."""
+
+import functools
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._precision import AnyArray
+from .._random import uniform
+from .._training import Optimizer, Step
+from ._gibbs import AbstractSweeper, Colouring, States, coin_flips, draw, sweeper_for
+from ._models import RBM, AbstractMachine
+from ._sums import FEW_UNITS, all_states, scores
+
+_CLAMPED_SWEEPS = 10
+
+
+def _complete(
+    model: AbstractMachine,
+    sweeper: AbstractSweeper,
+    seen: Float[Array, "visible chains"],
+    key: PRNGKeyArray,
+) -> States:
+    """Draws the hidden units given the visible ones: exactly, unless many of them are coupled."""
+    shape = model.hidden, seen.shape[1]
+    if not model.hidden:
+        return seen
+    if model.hidden <= FEW_UNITS:
+        (weights, biases), split = model.couplings(), model.visible
+        options = jnp.asarray(all_states(model.hidden), seen.dtype)
+        own = scores(weights[split:, split:], biases[split:], options)
+        logits = own[:, None] + options @ (weights[split:, :split] @ seen)
+        return jnp.vstack([seen, options[jax.random.categorical(key, logits, axis=0)].T])
+    start_key, key = jax.random.split(key)
+    states = jnp.vstack([seen, coin_flips(start_key, shape, seen.dtype)])
+    return sweeper.run(states, key, _CLAMPED_SWEEPS, held=jnp.arange(model.units) < model.visible)
+
+
+@final
+class Contrast(eqx.Module):
+    """The rule's state is the persistent chains, or `None` if they start from each batch.
+
+    Rows are drawn by their shares, so that each has its own weight in the expected update.
+    """
+
+    colouring: Colouring | None
+    rows: AnyArray
+    # Running sums of the shares, in units of 2⁻³², which float32 could not resolve.
+    bounds: Int[AnyArray, " rows"]
+    batch_size: int
+    sweeps: int
+    key: PRNGKeyArray
+
+    def __call__(self, model: AbstractMachine, chains: Array | None, step: Int[Array, ""]) -> Step:
+        key, batch_key = jax.random.split(jax.random.fold_in(self.key, step))
+        dtype = jax.tree.leaves(model)[0].dtype
+        picks = jnp.searchsorted(
+            self.bounds, jax.random.bits(batch_key, (self.batch_size,), jnp.uint32)
+        )
+        batch = jnp.asarray(self.rows)[picks].astype(dtype)
+        shares = jnp.full(self.batch_size, 1 / self.batch_size, dtype)
+        if isinstance(model, RBM):
+            gradient, free = self._by_layers(model, batch, shares, chains, key)
+        else:
+            sweeper, keys = sweeper_for(model, self.colouring), jax.random.split(key)
+            clamped = _complete(model, sweeper, batch.T, keys[0])
+            free = sweeper.run(clamped if chains is None else chains, keys[1], self.sweeps)
+            gradient = model.with_vector(
+                model.statistics(free, shares) - model.statistics(clamped, shares)
+            )
+        return Step(gradient, (), None if chains is None else free)
+
+    def _by_layers(
+        self, model: RBM, batch: Array, shares: Array, unseen: Array | None, key: PRNGKeyArray
+    ) -> tuple[RBM, Float[Array, "chains hidden"]]:
+        """Only the hidden layer is carried, and the layers are never joined or transposed."""
+
+        def drawn(fields: Array, index: Any) -> Array:
+            return draw(fields, uniform(jax.random.fold_in(key, index), fields.shape))
+
+        def sweep(index: Array, seen: Array) -> Array:
+            return drawn(
+                model.visible_fields(drawn(model.hidden_fields(seen), 2 * index + 1)), 2 * index + 2
+            )
+
+        unseen = drawn(model.hidden_fields(batch), 0) if unseen is None else unseen
+        seen = jax.lax.fori_loop(1, self.sweeps, sweep, drawn(model.visible_fields(unseen), 1))
+        phases = (model.statistics_given(rows, shares) for rows in (seen, batch))
+        return jax.tree.map(jnp.subtract, *phases), drawn(model.hidden_fields(seen), 2)
+
+
+def first_chains(model: AbstractMachine, chains: int, key: PRNGKeyArray) -> Array:
+    shape = (chains, model.hidden) if isinstance(model, RBM) else (model.units, chains)
+    return coin_flips(key, shape, jax.tree.leaves(model)[0].dtype)
+
+
+def bounds_of(shares: np.ndarray) -> Int[np.ndarray, " rows"]:
+    sums = np.cumsum(shares)
+    return (sums / sums[-1] * (2**32 - 1)).astype(np.uint32)
+
+
+@functools.lru_cache(maxsize=8)
+def default_optimizer(units: int, steps: int) -> Optimizer:
+    """A field sums over all units, so larger models take smaller steps."""
+    rate: Any = optax.cosine_decay_schedule(min(0.02, 2 / units), steps)
+    return optax.adam(rate)

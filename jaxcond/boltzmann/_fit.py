@@ -1,0 +1,162 @@
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
+
+from .._errors import InputError
+from .._precision import float64_scope, on_device, to_float64, to_numpy
+from .._random import bulk_key
+from .._training import Optimizer, checked_optimizer, run_chunks
+from .._validation import count, one_of, random_key
+from ._contrastive import Contrast, bounds_of, default_optimizer, first_chains
+from ._exact import clamped_phase, free_phase, require_exact
+from ._gibbs import find_colouring
+from ._minimize import CONVERGED, Point, minimize
+from ._models import checked_machine, in_one_dtype
+from ._patterns import Patterns
+from ._projections import Machine, match, require_clamped
+
+Visit = Callable[[int, Point], None]
+
+DEFAULT_STEPS = {"exact": 10_000, "em": 1000, "cd": 3000, "pcd": 3000}
+_NUDGES, _NUDGE = 3, 0.5
+_REPORTS = 50
+
+
+def fit(
+    model: Machine,
+    data: Shaped[ArrayLike, "rows visible"],
+    *,
+    method: str = "exact",
+    key: PRNGKeyArray | None = None,
+    weights: Float[ArrayLike, " rows"] | None = None,
+    steps: int | None = None,
+    optimizer: Optimizer | None = None,
+    batch_size: int = 100,
+    sweeps: int = 1,
+    callback: Callable[[int, Machine], None] | None = None,
+) -> Machine:
+    """Fits `model`'s edges and biases to 0/1 rows, which may carry `weights`.
+
+    - `"exact"` maximises the likelihood until the moments match to 1e-8, and warns if they do not
+      within `steps`. With hidden units the optimum is a local one.
+    - `"em"` alternates `data_projection` and `model_projection`, which never raises the KL.
+    - `"cd"` and `"pcd"` take `steps` updates of an optax `optimizer`, on batches of `batch_size`
+      rows against as many chains, after `sweeps` Gibbs sweeps. `"cd"` starts its chains from the
+      batch, and is biased.
+
+    `callback(step, model)` sees the model along the way.
+    """
+    method = one_of("method", method, DEFAULT_STEPS)
+    patterns = Patterns.of(data, weights, checked_machine(model).visible)
+    steps = DEFAULT_STEPS[method] if steps is None else count("steps", steps)
+    key = jax.random.key(0) if key is None else random_key(key)
+
+    def visit(step: int, vector: Point) -> None:
+        if callback is not None:
+            callback(step, model.with_vector(np.array(vector)))
+
+    visit(0, np.asarray(model.to_vector()))
+    if method in ("cd", "pcd"):
+        sizes = count("batch_size", batch_size), count("sweeps", sweeps)
+        optimizer = optimizer or default_optimizer(model.units, steps)
+        vector = _contrast(
+            model,
+            patterns,
+            method == "pcd",
+            checked_optimizer(optimizer),
+            steps,
+            *sizes,
+            key,
+            visit,
+        )
+    elif optimizer is not None:
+        raise InputError(f'`optimizer` is for the methods "cd" and "pcd", not {method!r}.')
+    else:
+        with float64_scope():
+            precise = require_exact(to_float64(model))
+            require_clamped(model, patterns)
+            vector = (_maximise if method == "exact" else _alternate)(
+                precise, patterns, steps, visit
+            )
+    return model.with_vector(vector)
+
+
+def _maximise(model: Any, data: Patterns, steps: int, visit: Visit) -> Point:
+    observed = None if model.hidden else np.asarray(clamped_phase(model, data)[1])
+    data = on_device(data)
+
+    def objective(vector: Point) -> tuple[float, Point]:
+        moved = model.with_vector(vector)
+        log_sum, free = free_phase(moved)
+        score, clamped = (
+            clamped_phase(moved, data) if observed is None else (vector @ observed, observed)
+        )
+        return float(log_sum) - float(score), np.asarray(free) - np.asarray(clamped)
+
+    counter = itertools.count(1)
+    best = minimize(
+        objective, model.to_vector(), steps, visit=lambda point: visit(next(counter), point)
+    )
+    # An idle hidden unit is a stationary point too, and so flat that it holds a search.
+    generator = np.random.default_rng(0)
+    for _ in range(_NUDGES if model.hidden and best[2] <= CONVERGED else 0):
+        if not _has_idle_unit(model.with_vector(best[0])):
+            break
+        trial = minimize(objective, best[0] + _NUDGE * generator.normal(size=best[0].shape), steps)
+        if trial[1] < best[1] - 1e-6:
+            best = trial
+    visit(next(counter), best[0])
+    if not best[2] <= CONVERGED:
+        message = f"The fit stopped with the moments {best[2]:.2g} apart. Raise `steps`."
+        warnings.warn(message, stacklevel=3)
+    return best[0]
+
+
+def _has_idle_unit(model: Any) -> bool:
+    """Whether some hidden unit is barely coupled, or is always on or always off."""
+    strongest = np.abs(model.couplings()[0][model.visible :]).max(axis=1)
+    means = np.asarray(free_phase(model)[1])[-model.hidden :]
+    return bool(np.any((strongest < 1) | (np.minimum(means, 1 - means) < 1e-3)))
+
+
+def _alternate(model: Any, data: Patterns, steps: int, visit: Visit) -> Point:
+    for step in range(1, steps + 1):
+        clamped = np.asarray(clamped_phase(model, data)[1])
+        gap = float(np.abs(clamped - np.asarray(free_phase(model)[1])).max())
+        if gap <= CONVERGED:
+            break
+        # The target is about to move, so a close match to it is wasted.
+        goal = max(CONVERGED / 4, gap / 100 if model.hidden else 0)
+        model = model.with_vector(match(model, clamped, goal=goal)[0])
+        visit(step, model.to_vector())
+    return model.to_vector()
+
+
+def _contrast(
+    model: Any,
+    data: Patterns,
+    is_persistent: bool,
+    optimizer: Optimizer,
+    steps: int,
+    batch_size: int,
+    sweeps: int,
+    key: PRNGKeyArray,
+    visit: Visit,
+) -> Point:
+    colouring, model = find_colouring(model, is_fixed=False), in_one_dtype(model)
+    start_key, key = jax.random.split(bulk_key(key))
+    rule = Contrast(
+        colouring, *on_device((data.rows, bounds_of(data.shares))), batch_size, sweeps, key
+    )
+    chains = first_chains(model, batch_size, start_key) if is_persistent else None
+    for chunk in run_chunks(
+        rule, model, optimizer, steps, state=chains, length=-(-steps // _REPORTS)
+    ):
+        model = to_numpy(chunk.parameters)
+        visit(min(int(chunk.steps[-1]) + 1, steps), model.to_vector())
+    return model.to_vector()

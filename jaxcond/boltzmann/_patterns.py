@@ -1,0 +1,50 @@
+"""Data as distinct 0/1 rows, each with its share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._errors import InputError
+from .._precision import AnyArray
+from .._validation import entry, examples, is_concrete, real_array
+
+
+def binary(name: str, value: Any) -> AnyArray:
+    array = real_array(name, value)
+    if is_concrete(array):
+        host = np.asarray(array)
+        is_other = (host != 0) & (host != 1)
+        if is_other.any():
+            index = np.unravel_index(is_other.argmax(), host.shape)
+            remedy = "For ±1 spins, pass (σ + 1)/2." if host[index] == -1 else "Threshold it first."
+            raise InputError(f"`{entry(name, index)}` is {host[index]}, not 0 or 1. {remedy}")
+    return array
+
+
+class Patterns(NamedTuple):
+    rows: Float[np.ndarray, "rows visible"]
+    shares: Float[np.ndarray, " rows"]
+
+    @staticmethod
+    def of(data: Any, weights: Any, visible: int) -> "Patterns":
+        rows = np.asarray(binary("data", examples("data", data)), bool)
+        if rows.shape[1:] != (visible,):
+            raise InputError(
+                f"`data` must have shape (rows, {visible}), a column for each visible unit, "
+                f"not {rows.shape}."
+            )
+        masses = (
+            np.ones(len(rows)) if weights is None else np.asarray(real_array("weights", weights))
+        )
+        if masses.shape != rows.shape[:1] or np.any(masses < 0) or not masses.any():
+            raise InputError(f"`weights` must be {len(rows)} numbers of at least 0, not all 0.")
+        packed = np.ascontiguousarray(np.packbits(rows, axis=1))
+        codes = packed.view(f"V{packed.shape[1]}").ravel()
+        _, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
+        totals = np.bincount(inverse, masses.astype(np.float64))
+        return Patterns(rows[first[totals > 0]], totals[totals > 0] / totals.sum())
+
+    @property
+    def entropy(self) -> float:
+        return float(-self.shares @ np.log(self.shares))

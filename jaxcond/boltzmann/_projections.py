@@ -1,0 +1,93 @@
+"""Learning as two projections (Amari, Kurata and Nagaoka 1992)."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Shaped
+
+from .._errors import InputError
+from .._precision import float64_scope, to_float64
+from .._validation import real_array
+from ._exact import (
+    clamped_effort,
+    clamped_phase,
+    compiled,
+    free_phase,
+    require_exact,
+    second_moments,
+)
+from ._minimize import CONVERGED, Point, minimize
+from ._models import RBM, AbstractMachine, BoltzmannMachine, checked_machine
+from ._patterns import Patterns
+
+Machine = TypeVar("Machine", bound=AbstractMachine)
+
+_ITERATIONS = 5000
+_MOST_CLAMPED = 40
+
+
+def require_clamped(model: AbstractMachine, data: Patterns) -> None:
+    if clamped_effort(model, data) > _MOST_CLAMPED:
+        raise InputError(
+            f"{model.hidden} coupled hidden units are too many to sum exactly for each of "
+            f"{len(data.rows):,} rows. Use `sample` with `clamp`, or an RBM."
+        )
+
+
+def data_projection(
+    model: AbstractMachine,
+    data: Shaped[ArrayLike, "rows visible"],
+    *,
+    weights: Float[ArrayLike, " rows"] | None = None,
+) -> Float[np.ndarray, "units units"]:
+    """E[s·sᵀ] under q(v)·p(h|v): of all joint r with the data's marginal q, the least KL(r‖p).
+
+    Without hidden units these are the data's own moments.
+    """
+    patterns = Patterns.of(data, weights, checked_machine(model).visible)
+    require_clamped(model, patterns)
+    with float64_scope():
+        if isinstance(model, RBM):
+            return np.asarray(_restricted_moments(to_float64(model), patterns))
+        whole = BoltzmannMachine(*to_float64(model).couplings(), hidden=model.hidden)
+        filled = whole.with_vector(np.asarray(clamped_phase(whole, patterns)[1]))
+    return np.asarray(filled.weights) + np.diag(filled.biases)
+
+
+@compiled
+def _restricted_moments(model: RBM, data: Patterns) -> Array:
+    rows = jnp.asarray(data.rows, float)
+    means = jnp.hstack([rows, jax.nn.sigmoid(model.hidden_fields(rows))])
+    return second_moments(means, jnp.asarray(data.shares))
+
+
+def model_projection(model: Machine, moments: Float[ArrayLike, "units units"]) -> Machine:
+    """The machine p with `model`'s edges that has the least KL(r‖p), for any r with these moments.
+
+    It shares the `moments` E[s·sᵀ] on its edges and units. The search starts from `model`.
+    """
+    target = np.asarray(real_array("moments", moments), np.float64)
+    with float64_scope():
+        model = to_float64(model)
+        if target.shape != (require_exact(model).units,) * 2:
+            raise InputError(
+                f"`moments` must be E[s·sᵀ] over all {model.units} units, not {target.shape}."
+            )
+        vector, _, gap = match(model, np.concatenate([target[model.edges()], np.diag(target)]))
+    if not gap <= 100 * CONVERGED:
+        raise InputError(
+            f"No distribution has these `moments`: the nearest found misses by {gap:.3g}."
+        )
+    return model.with_vector(vector)
+
+
+def match(model: Any, statistics: Point, **options: Any) -> tuple[Point, float, float]:
+    """Minimises log Z − θ·statistics, which is convex. Call it in the float64 scope."""
+
+    def objective(vector: Point) -> tuple[float, Point]:
+        log_sum, free = free_phase(model.with_vector(vector))
+        return float(log_sum) - float(vector @ statistics), np.asarray(free) - statistics
+
+    return minimize(objective, model.to_vector(), _ITERATIONS, **options)

@@ -1,0 +1,70 @@
+import dataclasses
+from typing import TYPE_CHECKING, final
+
+import numpy as np
+from jaxtyping import Float
+
+from ..report import AbstractDetails, Panel, Table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SHOWN = 3000
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckDetails(AbstractDetails):
+    """The two phases' statistics, in the order of `model.to_vector()`, and the model's parameters.
+
+    `standard_errors` of their difference are `None` where it is exact. `kl` is KL(q‖p) in nats.
+    `pythagorean_residual` is KL(q‖u) − KL(q‖p) − KL(p‖u) for the uniform u, which is 0 at the
+    projection. `history` has the KL by step of training, where that was recorded.
+    """
+
+    clamped: Float[np.ndarray, " parameters"]
+    free: Float[np.ndarray, " parameters"]
+    standard_errors: Float[np.ndarray, " parameters"] | None
+    where: str
+    kl: float | None
+    log_likelihood: float | None
+    pythagorean_residual: float | None
+    weights: Float[np.ndarray, "rows columns"]
+    biases: Float[np.ndarray, " units"]
+    history: Float[np.ndarray, "2 points"] | None = None
+
+    def panels(self) -> list[Panel]:
+        training = [] if self.history is None else [self._draw_history]
+        return [self._draw_moments, *training, self._draw_weights]
+
+    def _draw_moments(self, axes: "Axes") -> None:
+        gaps = np.abs(self.clamped - self.free)
+        shown = np.append(np.arange(0, len(gaps), -(-len(gaps) // _SHOWN)), gaps.argmax())
+        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        axes.plot(self.clamped[shown], self.free[shown], ".")
+        axes.set(title="Moments", xlabel="clamped to the data", ylabel="of the model")
+
+    def _draw_history(self, axes: "Axes") -> None:
+        axes.plot(*np.asarray(self.history))
+        axes.set_xscale("symlog", linthresh=1)
+        axes.set(title="KL from the data during training", xlabel="step", ylabel="nats")
+        axes.set(xlim=(0, None), ylim=(0, None))
+
+    def _draw_weights(self, axes: "Axes") -> None:
+        reach = float(np.abs(self.weights).max()) or 1.0
+        image = axes.imshow(self.weights, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
+        axes.figure.colorbar(image, ax=axes)
+        axes.locator_params(integer=True)
+        axes.set(title="Weights", xlabel="unit", ylabel="unit")
+
+    def tables(self) -> list[Table]:
+        errors = self.standard_errors
+        facts = {
+            "moments": "exact" if errors is None else f"sampled, to ±{errors.max():.2g} or better",
+            "furthest apart": self.where,
+            "KL(data ‖ model)": self.kl,
+            "log-likelihood per row": self.log_likelihood,
+            "Pythagorean residual": self.pythagorean_residual,
+            "largest weight": float(np.abs(self.weights).max()),
+        }
+        return [Table.of_facts("The fit", facts)]

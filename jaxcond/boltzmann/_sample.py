@@ -1,0 +1,126 @@
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Shaped
+
+from .._errors import InputError
+from .._memory import require_memory
+from .._precision import full_products
+from .._random import bulk_key, uniform
+from .._validation import count, is_concrete, random_key, real_array
+from ._gibbs import (
+    AbstractSweeper,
+    Colouring,
+    Held,
+    States,
+    coin_flips,
+    find_colouring,
+    sweeper_for,
+)
+from ._models import AbstractMachine, checked_machine, in_one_dtype
+from ._patterns import binary
+
+
+def sample(
+    model: AbstractMachine,
+    *,
+    chains: int,
+    sweeps: int,
+    key: PRNGKeyArray,
+    start: Shaped[ArrayLike, "*chains units"] | None = None,
+    clamp: Bool[ArrayLike, " units"] | None = None,
+    betas: Float[ArrayLike, " replicas"] | None = None,
+) -> Float[Array, "chains units"]:
+    """The last state of independent Gibbs chains, as 0 and 1 in the model's dtype.
+
+    Chains begin at `start`, or at random. The units that `clamp` marks keep their values from
+    `start`. `betas`, inverse temperatures that fall from 1, turn on parallel tempering: each chain
+    gets a replica at every one, and neighbours may swap after each sweep.
+    """
+    units, chains = checked_machine(model).units, count("chains", chains)
+    if start is not None:
+        start = binary("start", start)
+        if start.shape not in ((units,), (chains, units)):
+            raise InputError(
+                f"`start` must have shape ({units},) or ({chains}, {units}), not {start.shape}."
+            )
+    if clamp is not None:
+        clamp = binary("clamp", clamp)
+        if start is None or clamp.shape != (units,):
+            raise InputError(
+                f"`clamp` must be a mask of {units} units, whose values are in `start`."
+            )
+    ladder = None if betas is None else _checked_betas(betas)
+    replicas = 1 if ladder is None else len(ladder)
+    require_memory(
+        32 * units * chains * replicas, f"Running {chains:,} chains", "Use fewer `chains`."
+    )
+    sweeps_as_data = np.int32(count("sweeps", sweeps, least=0))
+    arguments = random_key(key), start, clamp, ladder
+    return _sample(model, find_colouring(model), chains, sweeps_as_data, *arguments)
+
+
+def _checked_betas(betas: Any) -> Any:
+    ladder = real_array("betas", betas)
+    if ladder.ndim != 1 or len(ladder) < 2:
+        raise InputError(f"`betas` must list at least two inverse temperatures, not {betas!r}.")
+    if is_concrete(ladder):
+        host = np.asarray(ladder)
+        if host[0] != 1 or host[-1] < 0 or np.any(np.diff(host) >= 0):
+            raise InputError(f"`betas` must start at 1 and fall, to no less than 0, not {betas!r}.")
+    return ladder
+
+
+@eqx.filter_jit
+def _sample(
+    model: AbstractMachine,
+    colouring: Colouring | None,
+    chains: int,
+    sweeps: np.int32,
+    key: PRNGKeyArray,
+    start: Any,
+    clamp: Any,
+    betas: Any,
+) -> Array:
+    model = jax.lax.stop_gradient(in_one_dtype(model))
+    dtype, replicas = jax.tree.leaves(model)[0].dtype, 1 if betas is None else len(betas)
+    start_key, key = jax.random.split(bulk_key(key))
+    if start is None:
+        states = coin_flips(start_key, (model.units, replicas * chains), dtype)
+    else:
+        states = jnp.tile(
+            jnp.broadcast_to(start, (chains, model.units)).T.astype(dtype), (1, replicas)
+        )
+    sweeper, held = sweeper_for(model, colouring), None if clamp is None else clamp != 0
+    with full_products():
+        if betas is None:
+            return sweeper.run(states, key, sweeps, None, held).T
+        return _temper(sweeper, states, key, sweeps, betas.astype(dtype), held)[:, :chains].T
+
+
+def _temper(
+    sweeper: AbstractSweeper,
+    states: States,
+    key: PRNGKeyArray,
+    sweeps: Any,
+    betas: Array,
+    held: Held,
+) -> States:
+    replicas, units = len(betas), len(states)
+    rungs, beta = jnp.arange(replicas), jnp.repeat(betas, states.shape[1] // replicas)
+
+    def advance(index: Array, states: States) -> States:
+        sweep_key, swap_key = jax.random.split(jax.random.fold_in(key, index))
+        states = sweeper.sweep(states, sweep_key, beta, held)
+        scores = sweeper.scores(states).reshape(replicas, -1)
+        # Even and odd pairs take turns, and the two partners of a pair share one draw.
+        partners = jnp.clip(rungs + jnp.where((rungs + index) % 2, -1, 1), 0, replicas - 1)
+        gain = (betas - betas[partners])[:, None] * (scores[partners] - scores)
+        swaps = uniform(swap_key, scores.shape)[jnp.minimum(rungs, partners)] < jnp.exp(gain)
+        ladder = states.reshape(units, replicas, -1)
+        return jnp.where(swaps[None], ladder[:, partners], ladder).reshape(states.shape)
+
+    return jax.lax.fori_loop(jnp.int32(0), sweeps, advance, states)

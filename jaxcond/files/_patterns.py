@@ -1,0 +1,89 @@
+"""A table of 0/1 rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from .._errors import InputError
+from ._encoding import require_values
+from ._examples import find_columns, is_index
+from ._numbers import is_number
+from ._source import FilePath, shown
+from ._table import Column, load_table
+
+_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+
+
+@final
+@dataclass(frozen=True)
+class BinaryRows:
+    rows: Bool[np.ndarray, "rows units"]
+    weights: Float[np.ndarray, " rows"] | None
+    names: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def read_binary(
+    path: FilePath,
+    *,
+    spins: bool = False,
+    threshold: float | None = None,
+    weights: str | None = None,
+    ignore: Sequence[str] = (),
+    decimal: str | None = None,
+) -> BinaryRows:
+    """Read rows of 0 and 1, of true and false, of ±1 `spins`, or of numbers above a `threshold`.
+
+    `weights` names a column of counts, and `ignore` the columns to leave out. An index column is
+    dropped, and constant columns are kept.
+    """
+    if spins and threshold is not None:
+        raise InputError("Give either `--spins` or `--threshold`, not both.")
+    table = load_table(path, decimal=decimal)
+    counted = find_columns(path, table, [weights], "--weights") if weights else []
+    left_out = {column.name for column in counted}
+    if ignore:
+        left_out |= {column.name for column in find_columns(path, table, list(ignore), "--ignore")}
+    notes, columns = list(table.notes), []
+    for column in table.columns:
+        if column.name in left_out:
+            continue
+        if is_index(column, table, alone=len(table.columns) == 1):
+            notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
+        else:
+            columns.append(column)
+    if not columns:
+        raise InputError(f"{path} has no column left to read as a unit.")
+    rows = np.stack([_as_bits(column, spins, threshold) for column in columns], axis=1)
+    if threshold is not None:
+        notes.append(f"Read values above {threshold:g} as 1, and the others as 0.")
+    masses = _numbers(counted[0]) if counted else None
+    if masses is not None and np.any(masses < 0):
+        raise counted[0].fault(int(np.argmax(masses < 0)), "is negative, so it is no weight.")
+    return BinaryRows(rows, masses, tuple(column.name for column in columns), tuple(notes))
+
+
+def _numbers(column: Column) -> np.ndarray:
+    require_values(column.values, column.fault)
+    if column.is_text:
+        row = next((i for i, cell in enumerate(column.values) if not is_number(cell)), 0)
+        raise column.fault(row, "is not a number. Correct it, or leave it out with `--ignore`.")
+    return column.values
+
+
+def _as_bits(column: Column, spins: bool, threshold: float | None) -> np.ndarray:
+    if column.is_text and all(cell.casefold() in _WORDS for cell in column.values):
+        return np.array([_WORDS[cell.casefold()] for cell in column.values], bool)
+    values = _numbers(column)
+    if threshold is not None:
+        return values > threshold
+    is_other = (values != 1) & (values != (-1 if spins else 0))
+    if is_other.any():
+        remedy = "Use `--spins` for ±1, `--threshold` for other numbers, or `--ignore` the column."
+        raise column.fault(
+            int(is_other.argmax()), f"is not {'−1' if spins else '0'} or 1. {remedy}"
+        )
+    return values == 1

@@ -1,0 +1,47 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxcond import Report
+
+
+def test_the_built_in_example_has_three_plots(command):
+    assert command("boltzmann --hidden 2 --strict --out fit.html").status == 0
+    report = Report.load("fit.html")
+    history = report.details["history"][1]
+    assert len(report.images) == 3 and history[-1] < history[0]
+
+
+def test_every_way_of_writing_the_rows_gives_one_fit(command):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(2, size=(60, 3)), columns=[*"abc"])
+    frame.to_csv("clean.csv", index=False)
+    frame.to_csv("bare.txt", index=False, header=False, sep=" ")
+    frame.astype(bool).to_csv("words.csv", sep=";")
+    (2 * frame - 1).to_csv("spins.csv", index=False)
+    (255 * frame).assign(label="x").to_csv("pixels.csv", index=False)
+    frame.value_counts().reset_index().to_csv("counts.csv", index=False)
+    wanted = command("boltzmann clean.csv --json").report["details"]["weights"]
+    for source in (
+        "bare.txt",
+        "words.csv",
+        "spins.csv --spins",
+        "pixels.csv --threshold 127 --ignore Label",
+        "counts.csv --weights count",
+    ):
+        found = command(f"boltzmann {source} --json").report["details"]["weights"]
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
+    refusal = command("boltzmann spins.csv")
+    assert refusal.status == 2 and "line" in refusal.err and "--spins" in refusal.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--method gibbs", "--method"),
+        ("--hidden 60 --method exact", "pcd"),
+        ("--restricted", "hidden"),
+    ],
+)
+def test_bad_input(command, arguments, message):
+    outcome = command(f"boltzmann {arguments}")
+    assert outcome.status == 2 and message in outcome.err
