@@ -37,8 +37,8 @@ def read_binary(
 ) -> BinaryRows:
     """Read rows of 0 and 1, of true and false, of ±1 `spins`, or of numbers above a `threshold`.
 
-    `weights` names a column of counts, and `ignore` the columns to leave out. An index column is
-    dropped, and constant columns are kept.
+    `weights` names a column of counts, and `ignore` the columns to leave out. Index and text
+    columns are dropped, and constant columns are kept.
     """
     if spins and threshold is not None:
         raise InputError("Give either `--spins` or `--threshold`, not both.")
@@ -53,6 +53,8 @@ def read_binary(
             continue
         if is_index(column, table, alone=len(table.columns) == 1):
             notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
+        elif _is_remark(column):
+            notes.append(f"Dropped column {shown(column.name)}, which holds only text.")
         else:
             columns.append(column)
     if not columns:
@@ -64,6 +66,11 @@ def read_binary(
     if masses is not None and np.any(masses < 0):
         raise counted[0].fault(int(np.argmax(masses < 0)), "is negative, so it is no weight.")
     return BinaryRows(rows, masses, tuple(column.name for column in columns), tuple(notes))
+
+
+def _is_remark(column: Column) -> bool:
+    cells = set(column.values) if column.is_text else set()
+    return any(cells) and not any(is_number(cell) or cell.casefold() in _WORDS for cell in cells)
 
 
 def _numbers(column: Column) -> np.ndarray:

@@ -18,7 +18,7 @@ def test_every_way_of_writing_the_rows_gives_one_fit(command):
     frame.to_csv("bare.txt", index=False, header=False, sep=" ")
     frame.astype(bool).to_csv("words.csv", sep=";")
     (2 * frame - 1).to_csv("spins.csv", index=False)
-    (255 * frame).assign(label="x").to_csv("pixels.csv", index=False)
+    (255 * frame).assign(label=300, remark="seen").to_csv("pixels.csv", index=False)
     frame.value_counts().reset_index().to_csv("counts.csv", index=False)
     wanted = command("boltzmann clean.csv --json").report["details"]["weights"]
     for source in (
