@@ -4,12 +4,10 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from jaxtyping import Float
 
-from ..report import AbstractDetails, Panel, Table
+from ..report import AbstractDetails, Panel, Table, draw_agreement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_SHOWN = 3000
 
 
 @final
@@ -38,10 +36,7 @@ class CheckDetails(AbstractDetails):
         return [self._draw_moments, *training, self._draw_weights]
 
     def _draw_moments(self, axes: "Axes") -> None:
-        gaps = np.abs(self.clamped - self.free)
-        shown = np.append(np.arange(0, len(gaps), -(-len(gaps) // _SHOWN)), gaps.argmax())
-        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
-        axes.plot(self.clamped[shown], self.free[shown], ".")
+        draw_agreement(axes, self.clamped, self.free)
         axes.set(title="Moments", xlabel="clamped to the data", ylabel="of the model")
 
     def _draw_history(self, axes: "Axes") -> None:

@@ -2,6 +2,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..report import draw_agreement
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -77,8 +79,7 @@ def directions(steps: np.ndarray, along: "Directions", axes: "Axes") -> None:
 
 
 def kernel_entries(entries: np.ndarray, axes: "Axes") -> None:
-    axes.plot(*entries, ".", markersize=3, alpha=0.5)
-    axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    draw_agreement(axes, *entries, markersize=3, alpha=0.5)
     axes.set(title="A sample of kernel entries", xlabel="before", ylabel="after")
 
 

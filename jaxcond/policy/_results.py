@@ -5,12 +5,10 @@ import numpy as np
 from jaxtyping import Float
 
 from ..probes import UnbiasedDetails
-from ..report import AbstractDetails, Panel, Table
+from ..report import AbstractDetails, Panel, Table, draw_agreement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_SHOWN = 2000
 
 
 @final
@@ -41,10 +39,7 @@ class CheckDetails(AbstractDetails):
         return [self._draw_updates, *self.samples.panels()]
 
     def _draw_updates(self, axes: "Axes") -> None:
-        assert self.gradient is not None and self.update is not None
-        shown = np.argsort(-np.abs(self.gradient))[:_SHOWN]
-        axes.plot(self.gradient[shown], self.update[shown], ".")
-        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        draw_agreement(axes, self.gradient, self.update)
         axes.set(title="The update, parameter by parameter", xlabel="∇J", ylabel="expected update")
 
     def tables(self) -> list[Table]:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from .._precision import epsilon
 from .._validation import positive
-from ..report import AbstractDetails, Condition, Panel, Report, Table
+from ..report import AbstractDetails, Condition, Panel, Report, Table, draw_agreement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,8 +50,7 @@ class ComparisonDetails(AbstractDetails):
         return [self._draw]
 
     def _draw(self, axes: "Axes") -> None:
-        axes.plot(*self.values, ".")
-        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        draw_agreement(axes, *self.values)
         axes.set(title="The two sides", xlabel=self.sides[0], ylabel=self.sides[1])
 
     def tables(self) -> list[Table]:

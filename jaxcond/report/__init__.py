@@ -2,7 +2,7 @@
 
 from ._condition import Condition, Role
 from ._details import AbstractDetails, Panel, Table
-from ._figures import as_label
+from ._figures import as_label, draw_agreement
 from ._report import Report, Verdict
 from ._text import printable
 
@@ -15,5 +15,6 @@ __all__ = [
     "Table",
     "Verdict",
     "as_label",
+    "draw_agreement",
     "printable",
 ]

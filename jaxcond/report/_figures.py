@@ -4,7 +4,9 @@ import base64
 import io
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ._condition import Condition
 from ._details import Panel
@@ -15,12 +17,24 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANEL_INCHES = (5.4, 3.9)
+_MOST_POINTS = 3000
 _STATUS_COLOURS = {True: "tab:green", False: "tab:red", None: "tab:gray"}
 
 
 def as_label(text: object) -> str:
     """A user's text for a plot, where a pair of dollar signs would start a formula."""
     return printable(str(text)).replace("$", r"\$")
+
+
+def draw_agreement(axes: "Axes", first: object, second: object, **style: Any) -> None:
+    """Entries of one array against another's, with the line on which they would be equal."""
+    pairs = np.stack([np.asarray(side, float).ravel() for side in (first, second)])
+    pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
+    shown = np.arange(0, pairs.shape[1], -(-pairs.shape[1] // _MOST_POINTS) or 1)
+    if pairs.size:
+        shown = np.append(shown, np.abs(pairs[0] - pairs[1]).argmax())
+        axes.axline((pairs[0, 0],) * 2, slope=1, color="black", linewidth=0.8, zorder=1)
+    axes.plot(*pairs[:, shown], ".", **style)
 
 
 def conditions_panel(conditions: Mapping[str, Condition]) -> Panel:

@@ -1,0 +1,196 @@
+import dataclasses
+from typing import TYPE_CHECKING, Any, final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+from scipy import linalg
+
+from .._errors import InputError
+from .._precision import AnyArray, epsilon, float64_scope, to_float64, to_numpy
+from .._validation import positive
+from ..report import AbstractDetails, Condition, Panel, Report, Table, draw_agreement
+from ._linear_range import departures, linear_range
+from ._sensitivity import (
+    Response,
+    Weights,
+    blind_directions,
+    checked_stimulus,
+    checked_weights,
+    respond,
+)
+from ._transform import Transform, relative_gap
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckDetails(AbstractDetails):
+    """wᵀJ before and after, and the angle in degrees between w and the image of J.
+
+    With several readouts the angle is the largest. `departures` is the linear approximation's
+    relative error at each of `radii`, and `linear_range` is where it passes the allowance.
+    """
+
+    sensitivity: Float[np.ndarray, "*readouts dimensions"]
+    new_sensitivity: Float[np.ndarray, "*readouts dimensions"]
+    new_weights: Float[np.ndarray, "new_units *readouts"]
+    angle_before: float
+    angle_after: float
+    condition_number: float
+    blind_directions: Float[np.ndarray, "dimensions blind"]
+    linear_range: float
+    radii: Float[np.ndarray, " radii"]
+    departures: Float[np.ndarray, " radii"]
+
+    def panels(self) -> list[Panel]:
+        return [self._draw_sensitivities, self._draw_angles, self._draw_range]
+
+    def _draw_sensitivities(self, axes: "Axes") -> None:
+        draw_agreement(axes, self.sensitivity, self.new_sensitivity)
+        axes.set(title="The sensitivity wᵀJ", xlabel="before", ylabel="after")
+
+    def _draw_angles(self, axes: "Axes") -> None:
+        axes.bar(["before", "after"], [self.angle_before, self.angle_after])
+        axes.set(title="The angle between w and the image of J", ylabel="degrees", ylim=(0, 90))
+
+    def _draw_range(self, axes: "Axes") -> None:
+        axes.loglog(self.radii, self.departures.clip(1e-12, 1e3))
+        if 0 < self.linear_range < np.inf:
+            axes.axvline(self.linear_range, color="tab:red", linestyle=":")
+        axes.set(
+            title="The linear range", xlabel="length of the step", ylabel="relative error of wᵀJδ"
+        )
+
+    def tables(self) -> list[Table]:
+        facts = {
+            "angle before, in degrees": self.angle_before,
+            "angle after": self.angle_after,
+            "condition number of T": self.condition_number,
+            "blind directions": "{1} of {0}".format(*self.blind_directions.shape),
+            "linear range": self.linear_range,
+        }
+        return [Table.of_facts("The readout", facts)]
+
+
+def check(
+    response: Response,
+    weights: Weights,
+    stimulus: Float[ArrayLike, " dimensions"],
+    *,
+    transform: Float[ArrayLike, "new_units units"],
+    new_weights: Weights | None = None,
+    step: float | None = None,
+    allowance: float = 0.05,
+    tolerance: float | None = None,
+) -> Report:
+    """Does the readout keep its sensitivity wᵀJ when the responses become r′ = Tr?
+
+    `new_weights` read r′; by default they are carried along, w′ = T⁻ᵀw. `error` is the relative
+    change in wᵀJ, the worst over readouts, and the default tolerance is √ε of the inputs' dtype.
+    `linear_range` asks whether wᵀJδ is within `allowance` of the real change, for steps of length
+    `step` or, without one, for any that are short enough.
+    """
+    given = checked_weights("weights", weights), checked_stimulus(stimulus)
+    new = None if new_weights is None else checked_weights("new_weights", new_weights)
+    change = Transform.of(transform, len(given[0]), tolerance, given, new)
+    allowance, step = (
+        positive("allowance", allowance),
+        None if step is None else positive("step", step),
+    )
+    response, (old, point) = to_float64((response, given))
+    new = change.carry(np.asarray(old)) if new is None else to_float64(new)
+    if new.shape != (len(change.matrix), *old.shape[1:]):
+        raise InputError(
+            f"`new_weights` must have shape {(len(change.matrix), *old.shape[1:])}, not "
+            f"{new.shape}."
+        )
+    with float64_scope():
+        jacobians: Any = to_numpy(_jacobians(response, change.matrix, point))
+    if not np.isfinite(jacobians[0]).all():
+        raise InputError(
+            "The derivative of `response` is not finite at `stimulus`. Move it a little."
+        )
+    old, new = np.asarray(old), np.asarray(new)
+    before, after = old.T @ jacobians[0], new.T @ jacobians[1]
+    radii, gaps = departures(
+        response, old.reshape(len(old), -1), np.asarray(point), np.atleast_2d(before)
+    )
+    details = CheckDetails(
+        sensitivity=before,
+        new_sensitivity=after,
+        new_weights=new,
+        angle_before=_angle(old, jacobians[0]),
+        angle_after=_angle(new, jacobians[1]),
+        condition_number=change.condition_number,
+        blind_directions=blind_directions(jacobians[0].astype(change.dtype), old),
+        linear_range=linear_range(radii, gaps, allowance),
+        radii=radii,
+        departures=gaps,
+    )
+    error: float | None = relative_gap(after.T, before.T)
+    verdict, reason = change.judge(error, "The sensitivity wᵀJ")
+    noise = 64 * epsilon(change.dtype) * np.abs(old.T) @ np.abs(jacobians[0])
+    if np.all(np.abs(before) <= noise) and np.all(np.abs(after) <= noise * change.limit):
+        verdict, error = "undecided", None
+        reason = (
+            "The readout is blind to every direction at this stimulus, so there is nothing to keep."
+        )
+    return Report.of(
+        topic="readout",
+        claim="With the new weights, the transformed responses give the same sensitivity wᵀJ.",
+        verdict=verdict,
+        reason=reason,
+        error=error,
+        tolerance=change.tolerance,
+        conditions={
+            "invertible": change.invertible(),
+            "weights_carried": Condition.at_most(
+                relative_gap(change.matrix.T @ new, old),
+                change.tolerance,
+                "sufficient",
+                holds="Tᵀw′ = w, so the readout is the same function of the stimulus.",
+                fails="The new weights are not T⁻ᵀw, so they read something else. Carry them "
+                "along.",
+            ),
+            "linear_range": _within_range(details.linear_range, step),
+        },
+        details=details,
+        dtype=change.dtype,
+        causes=("invertible", "weights_carried"),
+        notes=["None of this says what a downstream circuit really uses."],
+    )
+
+
+@eqx.filter_jit
+def _jacobians(response: Response, transform: AnyArray, stimulus: AnyArray) -> tuple[Array, Array]:
+    def both(stimulus: Array) -> tuple[Array, Array]:
+        responses = respond(response, stimulus)
+        if len(responses) != transform.shape[1]:
+            raise InputError(
+                f"`response` gives {len(responses)} responses, but `weights` has "
+                f"{transform.shape[1]}."
+            )
+        return responses, responses @ transform.T
+
+    return jax.jacfwd(both)(stimulus)
+
+
+def _angle(weights: np.ndarray, jacobian: np.ndarray) -> float:
+    image, columns = linalg.orth(jacobian), weights.reshape(len(weights), -1)
+    inside = image @ (image.T @ columns)
+    sides = (np.linalg.norm(part, axis=0) for part in (columns - inside, inside))
+    return float(np.degrees(np.arctan2(*sides)).max())
+
+
+def _within_range(reach: float, step: float | None) -> Condition:
+    holds = reach > 0 if step is None else step <= reach
+    message = f"wᵀJδ describes the readout for steps up to {reach:.3g}."
+    if reach == 0:
+        message = "wᵀJδ describes no step, however short: the readout has a kink or no slope here."
+    elif not holds:
+        message = f"{message} Take a shorter `step`, or compare the responses themselves."
+    return Condition(holds, reach, step or 0.0, "assumption", message)

@@ -1,0 +1,124 @@
+import dataclasses
+import math
+from typing import TYPE_CHECKING, final
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from .._errors import InputError
+from .._validation import floating_array, positive
+from ..report import AbstractDetails, Condition, Panel, Report, Table, draw_agreement
+from ._transform import Transform, relative_gap
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Fitted = Float[np.ndarray, "examples *readouts"]
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class RefitDetails(AbstractDetails):
+    """Fitted targets: `before` the transform, `after` it, and `restored` by the penalty TTᵀ.
+
+    The weights are all in the original coordinates.
+    """
+
+    before: Fitted
+    after: Fitted
+    restored: Fitted
+    weights_before: Float[np.ndarray, "units *readouts"]
+    weights_after: Float[np.ndarray, "units *readouts"]
+    restored_error: float
+
+    def panels(self) -> list[Panel]:
+        return [self._draw]
+
+    def _draw(self, axes: "Axes") -> None:
+        draw_agreement(axes, self.before, self.after, label="refitted")
+        draw_agreement(axes, self.before, self.restored, label="with the penalty TTᵀ")
+        axes.set(title="Fitted targets", xlabel="before the transform", ylabel="after")
+        axes.legend(frameon=False)
+
+    def tables(self) -> list[Table]:
+        facts = {
+            "change in the fitted targets": relative_gap(self.after, self.before),
+            "change in the weights": relative_gap(self.weights_after, self.weights_before),
+            "change with the penalty TTᵀ": self.restored_error,
+        }
+        return [Table.of_facts("The refit", facts)]
+
+
+def check_refit(
+    responses: Float[ArrayLike, "examples units"],
+    targets: Float[ArrayLike, "examples *readouts"],
+    *,
+    transform: Float[ArrayLike, "new_units units"],
+    ridge: float,
+    carry_penalty: bool = False,
+    tolerance: float | None = None,
+) -> Report:
+    """Does a ridge readout, fitted again on r′ = Tr, give the same fitted targets?
+
+    The fit minimises Σ(y − wᵀr)² + ridge·wᵀPw, with no intercept. P is I, and stays I in the new
+    coordinates unless `carry_penalty` makes it TTᵀ. `error` is the relative change in the fitted
+    targets, the worst over readouts.
+    """
+    given = floating_array("responses", responses), floating_array("targets", targets)
+    old, y = (np.asarray(part, np.float64) for part in given)
+    if old.ndim != 2 or y.ndim not in (1, 2) or len(y) != len(old) or not (old.size and y.size):
+        raise InputError(
+            "`responses` must be (examples, units) and `targets` must have a row for each example, "
+            f"but their shapes are {old.shape} and {y.shape}."
+        )
+    root = math.sqrt(positive("ridge", ridge, or_zero=True))
+    change = Transform.of(transform, old.shape[1], tolerance, given)
+    new = old @ change.matrix.T
+
+    def fit(design: np.ndarray, penalty_root: np.ndarray) -> np.ndarray:
+        # As one least-squares problem, which does not square the condition number.
+        zeros = np.zeros((len(penalty_root), *y.shape[1:]))
+        return np.linalg.lstsq(
+            np.vstack([design, root * penalty_root]), np.concatenate([y, zeros])
+        )[0]
+
+    first, carried = fit(old, np.eye(old.shape[1])), fit(new, change.matrix.T)
+    second = carried if carry_penalty else fit(new, np.eye(new.shape[1]))
+    details = RefitDetails(
+        before=old @ first,
+        after=new @ second,
+        restored=new @ carried,
+        weights_before=first,
+        weights_after=change.matrix.T @ second,
+        restored_error=relative_gap(new @ carried, old @ first),
+    )
+    error = relative_gap(details.after, details.before)
+    verdict, reason = change.judge(error, "The fit")
+    if not details.before.any():
+        verdict, reason = "undecided", "The fit is zero, so there is nothing to keep."
+    stretch = np.linalg.norm(change.matrix.T @ change.matrix - np.eye(old.shape[1]), 2)
+    penalty = "carried" if carry_penalty else "same"
+    return Report.of(
+        topic="readout",
+        claim=f"Refitting on the transformed responses, with the {penalty} ridge penalty, gives "
+        f"the "
+        "same fitted targets.",
+        verdict=verdict,
+        reason=reason,
+        error=error,
+        tolerance=change.tolerance,
+        conditions={
+            "invertible": change.invertible(),
+            "penalty_carried": Condition.at_most(
+                0.0 if carry_penalty or not root else float(stretch),
+                change.tolerance,
+                "sufficient",
+                holds="The penalty means the same in both coordinates.",
+                fails="T is not a rotation, so a fixed penalty favours the responses that it "
+                "magnifies. Use the penalty TTᵀ (`carry_penalty=True`).",
+            ),
+        },
+        details=details,
+        dtype=change.dtype,
+        causes=("invertible",),
+    )
