@@ -1,0 +1,89 @@
+import csv
+import io
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._errors import InputError
+from .._output import check_destination, write_whole
+from . import _options as options
+from ._show import show
+
+
+def mds(
+    file: Annotated[
+        Path | None, typer.Argument(help="A square table, a triangle, pairs, PHYLIP or .npy.")
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option(help="distance, squared or similarity. A FILE needs it.")
+    ] = None,
+    dimensions: Annotated[int, typer.Option(min=1, help="Axes of the map.")] = 2,
+    reading: Annotated[
+        str | None,
+        typer.Option(
+            help="The verdict's reading of 1 − r: distance or squared. [default: squared]"
+        ),
+    ] = None,
+    correction: Annotated[str | None, typer.Option(help="lingoes or cailliez.")] = None,
+    symmetrize: Annotated[
+        bool, typer.Option("--symmetrize", help="Average the two halves, and ignore the diagonal.")
+    ] = False,
+    coordinates: Annotated[Path | None, typer.Option(help="Save the map as .csv.")] = None,
+    decimal: options.Decimal = None,
+    tolerance: options.Tolerance = 0.05,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    strict: options.Strict = False,
+) -> None:
+    """Make a map from distances, and say how far it can be trusted."""
+    if file is not None and kind is None:
+        raise InputError("Say what the file holds: --kind distance, squared or similarity.")
+    if coordinates is not None:
+        check_destination(coordinates, (".csv",))
+        if file is not None and coordinates.resolve() == file.resolve():
+            raise InputError("--coordinates would overwrite the input. Choose another name.")
+
+    from .. import mds as topic
+    from .._validation import one_of
+    from ..files import read_dissimilarities
+
+    kind = one_of("--kind", (kind or "distance").lower(), ("distance", "squared", "similarity"))
+    is_similarity = kind == "similarity"
+    if reading and not is_similarity:
+        raise InputError("--reading says how to read 1 − r, so it needs --kind similarity.")
+    if file is None:
+        steps = topic.examples.ring_road()
+        data = {"distance": steps, "squared": steps**2, "similarity": 1 - steps / steps.max()}[kind]
+        notes = ["No file was given, so the data are 12 towns on a ring road."]
+    else:
+        data = read_dissimilarities(file, decimal=decimal, diagonal=float(is_similarity))
+        notes = list(data.attrs["notes"])
+    if symmetrize:
+        notes.append("Averaged the two halves of the table, and ignored its diagonal.")
+    settings: dict[str, Any] = {
+        "dimensions": dimensions,
+        "tolerance": tolerance,
+        "correction": correction and correction.lower(),
+        "symmetrize": symmetrize,
+    }
+    if is_similarity:
+        report = topic.check_similarities(data, reading=(reading or "squared").lower(), **settings)
+    else:
+        report = topic.check(data, kind=kind, **settings)
+    if coordinates is not None:
+        write_whole(coordinates, _as_csv(report.details.names, report.details.coordinates.tolist()))
+        typer.echo(f"Saved {coordinates}", err=True)
+    show(report.with_notes(notes), as_json=as_json, out=out, strict=strict)
+
+
+def _as_csv(labels: tuple[str, ...], rows: list[list[float]]) -> str:
+    """An apostrophe keeps a spreadsheet from taking a label for a formula, number or date."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(["label", *(f"axis_{axis + 1}" for axis in range(len(rows[0])))])
+    for label, row in zip(labels, rows, strict=True):
+        writer.writerow([label if label[:1].isalpha() else f"'{label}", *row])
+    # Without the mark, Excel does not read UTF-8.
+    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()

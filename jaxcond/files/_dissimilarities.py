@@ -1,0 +1,176 @@
+"""A square table of dissimilarities, from any of the forms in which people save one."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._errors import InputError
+from .._memory import require_memory
+from ._grid import Grid, read_grid
+from ._matrix import Matrix, read_matrix
+from ._numbers import is_gap, is_number
+from ._source import FilePath, open_file, shown
+from ._table import Column, Table, load_table
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def read_dissimilarities(
+    path: FilePath, *, decimal: str | None = None, diagonal: float = 0.0
+) -> "pandas.DataFrame":
+    """Read a square table, a triangle, a condensed vector, PHYLIP, a list of pairs, or .npy.
+
+    Labels are text, and points without any are numbered from 1. `diagonal` fills a diagonal that
+    the file leaves out: 1 for similarities. Asymmetry is kept, for the analysis to judge.
+    `frame.attrs["notes"]` says how the file was read.
+    """
+    import pandas
+
+    if decimal not in (None, ".", ","):
+        raise InputError(f"`decimal` (`--decimal`) must be '.' or ',', not {decimal!r}.")
+    is_array = Path(path).suffix.lower() == ".npy"
+    values, labels, notes = _from_npy(path) if is_array else _from_text(path, decimal, diagonal)
+    if values.ndim == 1:
+        values = _from_condensed(path, values)
+        notes.append("Read the values as the upper triangle, row by row (SciPy's and R's order).")
+    labels = labels or [str(point + 1) for point in range(len(values))]
+    if len(labels) < 2:
+        raise InputError(f"{path} holds fewer than two points. Save the whole table.")
+    label, times = Counter(labels).most_common(1)[0]
+    if times > 1:
+        raise InputError(f"{path}: {times} points are labelled {shown(label)}. Rename them.")
+    values = _completed(values, diagonal, notes)
+    if np.isnan(values).any():
+        i, j = divmod(int(np.isnan(values).argmax()), len(values))
+        raise InputError(
+            f"{path}: the value for {shown(labels[i])} and {shown(labels[j])} is missing (NaN). "
+            "Fill it in, or remove one of the two points."
+        )
+    frame = pandas.DataFrame(values, index=np.array(labels), columns=np.array(labels), copy=False)
+    frame.attrs["notes"] = tuple(notes)
+    return frame
+
+
+def _completed(values: np.ndarray, diagonal: float, notes: list[str]) -> np.ndarray:
+    own = np.where(np.isnan(values.diagonal()), diagonal, values.diagonal())
+    np.fill_diagonal(values, np.nan)
+    empty = np.isnan(values)
+    if not (empty | empty.T).all():
+        unused, below = empty | (values == 0), np.tri(len(values), k=-1, dtype=bool)
+        halves = [half for half in (below, below.T) if unused[half].all()]
+        empty = halves[0] if len(halves) == 1 else None
+    if empty is not None:
+        values = np.where(empty, values.T, values)
+        notes.append("Each pair is given once, so the table was mirrored.")
+    np.fill_diagonal(values, own)
+    return values
+
+
+def _from_npy(path: FilePath) -> Matrix:
+    with open_file(path) as file:
+        try:
+            values = np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError) as error:
+            raise InputError(
+                f"{path} is not an .npy of numbers ({error}). Save it again with `numpy.save`."
+            ) from None
+    if (
+        values.dtype.kind not in "biuf"
+        or values.ndim == 0
+        or values.shape[1:] not in ((), values.shape[:1])
+    ):
+        raise InputError(
+            f"{path} holds {values.dtype} of shape {values.shape}. "
+            "Save real numbers, as a square matrix or a condensed vector."
+        )
+    return Matrix(values if values.dtype.kind == "f" else values.astype(float), None, [])
+
+
+def _from_condensed(path: FilePath, values: np.ndarray) -> np.ndarray:
+    points = (1 + math.isqrt(1 + 8 * len(values))) // 2
+    if points * (points - 1) // 2 != len(values):
+        raise InputError(
+            f"{path} lists {len(values)} values, but {points} points have "
+            f"{points * (points - 1) // 2} pairs and {points + 1} have "
+            f"{points * (points + 1) // 2}. List every pair once."
+        )
+    square = np.full((points, points), np.nan, values.dtype)
+    square[~np.tri(points, dtype=bool)] = values
+    return square
+
+
+def _from_text(path: FilePath, decimal: str | None, diagonal: float) -> Matrix:
+    grid = read_grid(path)
+    rows = _last_rows(grid)
+    widths = Counter(map(len, rows))
+    width, times = widths.most_common(1)[0] if rows else (0, 0)
+    # The rows of a triangle all differ in length, and a square has no more rows than columns.
+    is_list = times > width + 1 or (width == 1 and times == len(rows) > 1)
+    is_list = is_list or (widths == {2: 3} and "".join(row[0] for row in rows) in ("012", "123"))
+    if is_list and width <= 2:
+        table = load_table(path, decimal=decimal)
+        *index, column = table.columns
+        if index and (index[0].is_text or (np.diff(index[0].values) != 1).any()):
+            raise index[0].fault(0, "starts a column that does not count the rows. Remove it.")
+        return Matrix(_numbers(column), None, table.notes * table.has_header)
+    if (is_list and width <= 4) or (width == 3 and _are_pairs(rows)):
+        return _from_pairs(path, load_table(path, decimal=decimal))
+    return read_matrix(grid, decimal, diagonal)
+
+
+def _last_rows(grid: Grid) -> list[list[str]]:
+    """Up to 20 rows that end in a number, without trailing separators."""
+    rows = [grid.cells(row) for row in range(max(len(grid) - 20, 0), len(grid))]
+    for cells in rows:
+        while cells and not cells[-1]:
+            cells.pop()
+    return [cells for cells in rows if cells and is_number(cells[-1])]
+
+
+def _are_pairs(rows: list[list[str]]) -> bool:
+    """Whether a few rows of three cells are pairs, rather than a small square."""
+    if any(len(cells) != 3 for cells in rows):
+        return False
+    if all(not is_number(cells[1]) and not is_gap(cells[1]) for cells in rows):
+        return True
+    pairs = {frozenset(cells[:2]) for cells in rows}
+    is_triangle = len(rows) == len(pairs) == len(frozenset().union(*pairs)) == 3
+    is_triangle = is_triangle and all(len(pair) == 2 and "" not in pair for pair in pairs)
+    return is_triangle and len({cells[index] for index, cells in enumerate(rows)}) > 1
+
+
+def _numbers(column: Column) -> np.ndarray:
+    if column.is_text:
+        words = (row for row, c in enumerate(column.values) if not (is_number(c) or is_gap(c)))
+        raise column.fault(next(words, 0), "is not a number. Correct it.")
+    return column.values.astype(float)
+
+
+def _from_pairs(path: FilePath, table: Table) -> Matrix:
+    if len(table.columns) < 3:
+        raise InputError(f"{path}: a list of pairs has two labels and a value in each row.")
+    *others, first, second, column = table.columns
+    if others and len(set(others[0].values.tolist())) < len(column.values):
+        raise others[0].fault(0, "is in a fourth column. Keep two labels and one value a row.")
+    rows = map(column.body.cells, range(len(column.body)))
+    pairs = [(cells[first.position], cells[second.position]) for cells in rows]
+    labels = list(dict.fromkeys(label for pair in pairs for label in pair))
+    if len(labels) * (len(labels) - 1) > 4 * len(pairs) + 100:
+        raise InputError(
+            f"{path} is not square, and as a list its {len(pairs)} rows are too few for the pairs "
+            f"of {len(labels)} labels. Give a value for every pair of points."
+        )
+    require_memory(32 * len(labels) ** 2, f"Reading {path}", "Use fewer points.", on_host=True)
+    position = {label: index for index, label in enumerate(labels)}
+    values = np.full((len(labels), len(labels)), np.nan)
+    for row, ((a, b), value) in enumerate(zip(pairs, _numbers(column).tolist(), strict=True)):
+        earlier = values[position[a], position[b]]
+        if not math.isnan(earlier) and earlier != value:
+            raise column.fault(row, f"is a second value for {shown(a)} and {shown(b)}. Keep one.")
+        values[position[a], position[b]] = value
+    values = np.where(np.isnan(values), values.T, values)
+    return Matrix(values, labels, [*table.notes * table.has_header, "Read a list of pairs."])

@@ -1,0 +1,51 @@
+"""Double centring."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._dissimilarities import Square, as_square, count_points, input_dtype
+from .._validation import is_concrete, one_of, real_array
+
+KINDS = ("distance", "squared")
+
+
+def is_squared(kind: str) -> bool:
+    return one_of("kind", kind, KINDS) == "squared"
+
+
+def gram(d: Any, *, kind: str) -> Float[Array, "points points"]:
+    """−½·C D⁽²⁾ C with C = I − 11ᵀ/M: the inner products of the centred points (Torgerson 1952).
+
+    `d` is square, or condensed in SciPy's order. `kind` is "distance" or "squared".
+    """
+    squared = is_squared(kind)
+    if is_concrete(d):
+        d = as_square("d", d, squared=squared)[0].astype(input_dtype(d), copy=False)
+    return _gram(real_array("d", d, finite=False), squared)
+
+
+@eqx.filter_jit
+def _gram(d: Any, squared: bool) -> Array:
+    points = count_points("d", d.shape)
+    # Squares overflow in short integers and in half precision.
+    d = jnp.asarray(d, jnp.promote_types(jnp.result_type(d, float), jnp.float32))
+    if d.ndim == 1:
+        upper = jnp.zeros((points, points), d.dtype).at[jnp.triu_indices(points, 1)].set(d)
+        d = upper + upper.T
+    squares = d if squared else d * d
+    squares = squares - squares.mean(0, keepdims=True)
+    return (squares.mean(1, keepdims=True) - squares) / 2
+
+
+def centre_in_place(squares: Square) -> Square:
+    """The same on the host, in the memory of its symmetric argument."""
+    means = squares.mean(1)
+    means -= means.mean() / 2
+    for row, mean in zip(squares, means, strict=True):
+        np.subtract(means + mean, row, out=row)
+        row /= 2
+    return squares

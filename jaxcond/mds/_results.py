@@ -1,0 +1,121 @@
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, final
+
+import numpy as np
+from jaxtyping import Float
+
+from .._dissimilarities import Labels
+from ..report import AbstractDetails, Panel, Report, Table, as_label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SHOWN_POINTS = 40
+_NAMED_POINTS = 100
+_SHOWN_AXES = 5
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+    """The outcome of one way to read 1 − r."""
+
+    verdict: str
+    error: float | None
+    details: "CheckDetails"
+
+    @staticmethod
+    def of(report: Report) -> "Reading":
+        return Reading(report.verdict, report.error, report.details)
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckDetails(AbstractDetails):
+    """The map, and the spectrum in descending order with rounding set to 0.
+
+    `rank` counts the positive eigenvalues. `goodness_of_fit` is the kept eigenvalues' share of Σ|λ|
+    and of Σmax(λ, 0), as in R's `cmdscale`. Where only the leading eigenvalues were found, the
+    counts and shares are `None`. `violating_triple` is (i, j, k) with d[i, k] > d[i, j] + d[j, k].
+    """
+
+    coordinates: Float[np.ndarray, "points axes"]
+    labels: Labels
+    eigenvalues: Float[np.ndarray, " eigenvalues"]
+    min_eigenvalue: float
+    rank: int | None
+    negative_eigenvalues: int | None
+    goodness_of_fit: tuple[float, float] | None
+    violating_triple: tuple[int, int, int] | None
+    constant: float
+    _observed: Float[np.ndarray, " pairs"]
+    _fitted: Float[np.ndarray, " pairs"]
+    readings: dict[str, Reading] | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.labels or tuple(map(str, range(len(self.coordinates))))
+
+    def panels(self) -> list[Panel]:
+        shown = {f" (1 − r: {kind})": one.details for kind, one in (self.readings or {}).items()}
+        return [
+            functools.partial(draw, suffix=suffix)
+            for suffix, one in (shown or {"": self}).items()
+            for draw in (one._draw_map, one._draw_spectrum, one._draw_shepard)
+        ]
+
+    def _draw_map(self, axes: "Axes", suffix: str) -> None:
+        x, y = np.pad(self.coordinates, ((0, 0), (0, 1))).T[:2]
+        axes.plot(x, y, ".")
+        if len(x) <= _NAMED_POINTS:
+            for name, *place in zip(self.names, x, y, strict=True):
+                axes.annotate(
+                    as_label(name[:30]), tuple(place), (3, 3), textcoords="offset points", size=7
+                )
+        axes.set_aspect("equal", "datalim")
+        axes.set(title=f"Map{suffix}", xlabel="axis 1", ylabel="axis 2")
+
+    def _draw_spectrum(self, axes: "Axes", suffix: str) -> None:
+        values, title = self.eigenvalues, "Eigenvalues"
+        if self.rank is None:
+            values, title = np.append(values, self.min_eigenvalue), "Leading and lowest eigenvalues"
+        places = np.arange(1, len(values) + 1)
+        colours = np.where(values < 0, "tab:red", "tab:gray").astype(object)
+        colours[: self.coordinates.shape[1]] = "tab:blue"
+        axes.vlines(places, 0, values, colors=colours.tolist(), linewidth=3)
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.set(title=title + suffix, xlabel="blue: kept; red: negative")
+
+    def _draw_shepard(self, axes: "Axes", suffix: str) -> None:
+        axes.plot(self._observed, self._fitted, ".", markersize=3, alpha=0.6)
+        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        axes.set(title=f"Shepard plot{suffix}", xlabel="given distance", ylabel="on the map")
+
+    def _facts(self) -> dict[str, object]:
+        of_all, of_positive = self.goodness_of_fit or (None, None)
+        return {
+            "leading eigenvalues": ", ".join(f"{v:.6g}" for v in self.eigenvalues[:3]),
+            "lowest eigenvalue": f"{self.min_eigenvalue:.6g}",
+            "positive eigenvalues": self.rank,
+            "negative eigenvalues": self.negative_eigenvalues,
+            "fit, of Σ|λ|": of_all,
+            "fit, of Σmax(λ, 0)": of_positive,
+        }
+
+    def tables(self) -> list[Table]:
+        spectrum = Table.of_facts("Spectrum", self._facts())
+        if self.readings:
+            columns = [
+                {"verdict": one.verdict, "error": one.error, **one.details._facts()}
+                for one in self.readings.values()
+            ]
+            rows = [(fact, *(column[fact] for column in columns)) for fact in columns[0]]
+            spectrum = Table.of("Both readings of 1 − r", ("", *self.readings), rows)
+        shown = self.coordinates[:_SHOWN_POINTS, :_SHOWN_AXES]
+        title = "Coordinates"
+        if shown.shape != self.coordinates.shape:
+            title += f" (the first {len(shown)} points and {shown.shape[1]} axes)"
+        header = ("point", *(f"axis {axis + 1}" for axis in range(shown.shape[1])))
+        rows = [(n, *(f"{v:.5g}" for v in row)) for n, row in zip(self.names, shown, strict=False)]
+        return [spectrum, Table.of(title, header, rows)]

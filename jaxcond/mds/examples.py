@@ -1,0 +1,10 @@
+"""Distances to try."""
+
+import numpy as np
+from jaxtyping import Float
+
+
+def ring_road(towns: int = 12) -> Float[np.ndarray, "towns towns"]:
+    """Steps between towns around a ring: a tidy circle on the map, yet not Euclidean."""
+    steps = np.abs(np.subtract.outer(np.arange(towns), np.arange(towns)))
+    return np.minimum(steps, towns - steps).astype(float)

@@ -1,0 +1,119 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxcond import InputError
+from jaxcond.files import read_dissimilarities
+
+# Every pair of these points has its own distance, which tells the triangle orders apart.
+LINE = np.abs(np.subtract.outer([0, 1, 3, 7], [0, 1, 3, 7]))
+
+LABELLED = [
+    ",a,b,c,d|a,0,1,3,7|b,1,0,2,6|c,3,2,0,4|d,7,6,4,0",
+    "Road km||town;a;b;c;d|a;0;1,0;3;7|b;1;0;2;6|c;3;2;0;4|d;7;6;4;0||Source: a map",
+    "a b c d|a 0 1 3 7|b 1 0 2 6|c 3 2 0 4|d 7 6 4 0",
+    "a,b,c,d|0,1,3,7|1,0,2,6|3,2,0,4|7,6,4,0",
+    "# a b c d|0 1 3 7|1 0 2 6|3 2 0 4|7 6 4 0",
+    "a,0,1,3,7|b,1,0,2,6|c,3,2,0,4|d,7,6,4,0",
+    ",d,a,c,b|a,7,0,3,1|b,6,1,2,0|c,4,3,0,2|d,0,7,4,6",
+    ",d,a,c,b|a,,0,,|b,,1,,0|c,,3,0,2|d,0,7,4,6",
+    ",a,b,c,d|a,0,,,|b,1,0,,|c,3,2,0,|d,7,6,4,0",
+    ",a,b,c,d|a,,,,|b,1,,,|c,3,2,,|d,7,6,4,",
+    ",a,b,c,d|a,-,1,3,7|b,,-,2,6|c,,,-,4|d,,,,-",
+    ",a,b,c,d|a,-,1,3,7|b,1,-,2,6|c,3,2,-,4|d,7,6,4,-",
+    ",a,b,c,d|a,0,1,3,7|b,0,0,2,6|c,0,0,0,4|d,0,0,0,0",
+    "  a b c|b 1|c 3 2|d 7 6 4",
+    ",b,c,d|a,1,3,7|b,,2,6|c,,,4",
+    "4|a|b 1|c 3 2|d 7 6 4",
+    "4|a 0 1|  3 7|b 1 0|  2 6|c 3 2|  0 4|d 7 6|  4 0",
+    "4|a\t0\t1\t3\t7|b\t1\t0\t2\t6|c\t3\t2\t0\t4|d\t7\t6\t4\t0",
+    "from,to,km|a,b,1|a,c,3|d,a,7|b,c,2|b,d,6|c,d,4",
+    "a b 1|a c 3|a d 7|b c 2|b d 6|c d 4",
+]
+NUMBERED = [
+    "0 1 3 7|1 0 2 6|3 2 0 4|7 6 4 0",
+    "0|1,0|3,2,0|7,6,4,0",
+    "1|3,2|7,6,4",
+    "1 3 7|2 6|4",
+    "0,1,3,7|,0,2,6|,,0,4|,,,0",
+    "NA,NA,NA,NA|1,NA,NA,NA|3,2,NA,NA|7,6,4,NA",
+    "1|3|7|2|6|4",
+    "1,3,7,2,6,4",
+    "rownames,x|1,1|2,3|3,7|4,2|5,6|6,4",
+    "1,2,1|1,3,3|1,4,7|2,3,2|2,4,6|3,4,4",
+    "1,2,3,4|0,1,3,7|1,0,2,6|3,2,0,4|7,6,4,0",
+    "1 2 3 4|1 0 1 3 7|2 1 0 2 6|3 3 2 0 4|4 7 6 4 0",
+    "  1 2 3|2 1|3 3 2|4 7 6 4",
+    ",1,2,3,4|1,,,,|2,1,,,|3,3,2,,|4,7,6,4,",
+    ",1,2,3,4|1,,1,3,7|2,,,2,6|3,,,,4|4,,,,",
+    "4|1|2 1|3 3 2|4 7 6 4",
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, **options):
+        (tmp_path / "d.txt").write_text(text.replace("|", "\n"), "utf-8")
+        return read_dissimilarities(tmp_path / "d.txt", **options)
+
+    return run
+
+
+@pytest.mark.parametrize("text", LABELLED + NUMBERED)
+def test_every_form_gives_the_square(read, text):
+    frame = read(text)
+    np.testing.assert_array_equal(frame, LINE)
+    assert [*frame.index] == [*frame.columns] == [*("abcd" if text in LABELLED else "1234")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "3|4|5",
+        "0,3,4|3,0,5|4,5,0",
+        "a,b,3|a,c,4|b,c,5",
+        "0,1,3|0,2,4|1,2,5",
+        "3|4,5",
+        "i,x|1,3|2,4|3,5",
+    ],
+)
+def test_three_points(read, text):
+    assert read(text).to_numpy().tolist() == [[0, 3, 4], [3, 0, 5], [4, 5, 0]]
+
+
+@pytest.mark.parametrize("labels", [["434", ".", "-", "NA"], ["007", "1.0", "<b>", "[red]"]])
+def test_labels_stay_text(read, labels):
+    assert [*read(pd.DataFrame(LINE, labels, labels).to_csv()).index] == labels
+
+
+def test_similarities_get_their_own_diagonal(read):
+    for text in ("1|.5,1|.2,.3,1", ".5|.2,.3", ".5|.2|.3"):
+        assert read(text, diagonal=1).iloc[1].tolist() == [0.5, 1, 0.3]
+
+
+def test_npy_keeps_its_precision_and_is_never_unpickled(tmp_path):
+    np.save(tmp_path / "d.npy", np.float32([1, 3, 7, 2, 6, 4]))
+    values = read_dissimilarities(tmp_path / "d.npy").to_numpy()
+    assert values.dtype == np.float32 and (values == LINE).all()
+    np.save(tmp_path / "d.npy", np.array([{}, 1, 2]))
+    with pytest.raises(InputError, match="not an .npy of numbers"):
+        read_dissimilarities(tmp_path / "d.npy")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",a,b,c|a,0,3,4|b,3,0,|c,4,5,0", "'b' and 'c' is missing"),
+        (",a,b,c|a,0,3,4|b,3,0,5x|c,4,5,0", "line 3, column 4"),
+        (",a,b,c|a,0,3,4|b,3,0,5", "3 values"),
+        (",a,a,c|a,0,3,4|a,3,0,5|c,4,5,0", "labelled 'a'"),
+        ("a;0;1.234|b;1.234;0", "--decimal"),
+        (",a,b,c,d|a,0|b,1,0|c,3,2,0", "'d' has no row"),
+        ("1|2|3|4", "4 values"),
+        ("a,b,1|a,c,2|b,c,3|a,b,9", "second value"),
+        ("5|a|b 1|c 3 2", "announces 5"),
+    ],
+)
+def test_faults_are_named(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
