@@ -112,23 +112,19 @@ def _from_text(path: FilePath, decimal: str | None, diagonal: float) -> Matrix:
     is_list = times > width + 1 or (width == 1 and times == len(rows) > 1)
     is_list = is_list or (widths == {2: 3} and "".join(row[0] for row in rows) in ("012", "123"))
     if is_list and width <= 2:
-        table = load_table(path, decimal=decimal)
-        *index, column = table.columns
-        if index and (index[0].is_text or (np.diff(index[0].values) != 1).any()):
-            raise index[0].fault(0, "starts a column that does not count the rows. Remove it.")
-        return Matrix(_numbers(column), None, table.notes * table.has_header)
+        return _from_column(load_table(path, decimal=decimal))
     if (is_list and width <= 4) or (width == 3 and _are_pairs(rows)):
         return _from_pairs(path, load_table(path, decimal=decimal))
     return read_matrix(grid, decimal, diagonal)
 
 
 def _last_rows(grid: Grid) -> list[list[str]]:
-    """Up to 20 rows that end in a number, without trailing separators."""
+    """Up to 20 rows, each as far as its last number."""
     rows = [grid.cells(row) for row in range(max(len(grid) - 20, 0), len(grid))]
     for cells in rows:
-        while cells and not cells[-1]:
+        while cells and not is_number(cells[-1]):
             cells.pop()
-    return [cells for cells in rows if cells and is_number(cells[-1])]
+    return [cells for cells in rows if cells]
 
 
 def _are_pairs(rows: list[list[str]]) -> bool:
@@ -150,10 +146,32 @@ def _numbers(column: Column) -> np.ndarray:
     return column.values.astype(float)
 
 
+def _before_remarks(table: Table, least: int) -> list[Column]:
+    columns = list(table.columns)
+    while (
+        len(columns) > least and columns[-1].is_text and not any(map(is_number, columns[-1].values))
+    ):
+        columns.pop()
+    return columns
+
+
+def _from_column(table: Table) -> Matrix:
+    def counts(column: Column) -> bool:
+        return not column.is_text and bool((np.diff(column.values) == 1).all())
+
+    *index, column = _before_remarks(table, 2)
+    if len(index) == 1 and counts(column) and not counts(index[0]):
+        index, column = [column], index[0]
+    for other in index:
+        if not counts(other):
+            raise other.fault(0, "starts a column that does not count the rows. Remove the column.")
+    return Matrix(_numbers(column), None, table.notes * table.has_header)
+
+
 def _from_pairs(path: FilePath, table: Table) -> Matrix:
     if len(table.columns) < 3:
         raise InputError(f"{path}: a list of pairs has two labels and a value in each row.")
-    *others, first, second, column = table.columns
+    *others, first, second, column = _before_remarks(table, 3)
     if others and len(set(others[0].values.tolist())) < len(column.values):
         raise others[0].fault(0, "is in a fourth column. Keep two labels and one value a row.")
     rows = map(column.body.cells, range(len(column.body)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._errors import InputError
 from ._grid import Grid
+from ._layout import _SUMMARY
 from ._numbers import is_gap, is_number, number
 from ._source import shown
 from ._table import _DECIMAL_REMEDY, _decimal_marks, _point_by_default, _tidy
@@ -39,6 +40,9 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
     bare = above.pop() if above and all(map(is_gap, above[-1].cells[1:])) else None
     header = above.pop().cells if above else []
     header = [_tidy(cell) for cell in header]
+    notes = [f"Skipped the text above line {above[-1].line + 1}."] if above else []
+    if header and len(body) > 2 and grid.separator != " ":
+        header, body = _without_extras(header, body, notes)
     firsts = [_tidy(row.cells[0]) for row in body]
     labelled = (
         (len(body) > 1 and set(firsts) <= set(header) - {""} and len(set(firsts)) == len(body))
@@ -56,7 +60,6 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
     if labelled and len(body) > 1 and len(body[-1].cells) == 1:
         below = [body.pop()]
     values = _parse(grid, body, int(labelled), decimal)
-    notes = [f"Skipped the text above line {above[-1].line + 1}."] if above else []
     if len(body) == 1 and not labelled:
         return Matrix(values[0], None, notes)
     labels = [_tidy(row.cells[0]) for row in body] if labelled else None
@@ -98,6 +101,36 @@ def _rows(grid: Grid) -> list[_Row]:
         if cells:
             rows.append(_Row(line, cells))
     return rows
+
+
+def _without_extras(
+    header: list[str], body: list[_Row], notes: list[str]
+) -> tuple[list[str], list[_Row]]:
+    """Without totals, remarks and empty columns, and with the column of labels first."""
+    last = body[-1].cells[0]
+    if _SUMMARY.fullmatch(last) and last not in header:
+        notes.append(f"Skipped line {body[-1].line}, {shown(last)}, below the table.")
+        body = body[:-1]
+    width = len(body[0].cells)
+    if any(len(row.cells) != width for row in body) or len(header) > width:
+        return header, body
+    if len(header) < width and header[0] in (_tidy(row.cells[0]) for row in body):
+        return header, body  # R's header, which has no corner.
+    header = header + [""] * (width - len(header))
+    order = list(range(width))
+    for column in range(1, width):
+        if is_number(body[0].cells[column]):
+            continue
+        cells = [_tidy(row.cells[column]) for row in body]
+        if len(set(cells)) == len(cells) and set(cells) <= set(header) - {header[column]}:
+            order.insert(0, order.pop(order.index(column)))
+        elif not (header[column] or any(cells)):
+            order.remove(column)
+        elif not any(is_number(cell) or is_gap(cell) for cell in cells):
+            notes.append(f"Dropped the column of text {shown(header[column])}.")
+            order.remove(column)
+    body = [_Row(row.line, [row.cells[column] for column in order]) for row in body]
+    return [header[column] for column in order], body
 
 
 def _has_values(cells: list[str], separator: str) -> bool:

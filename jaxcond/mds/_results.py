@@ -60,9 +60,13 @@ class CheckDetails(AbstractDetails):
     def panels(self) -> list[Panel]:
         shown = {f" (1 − r: {kind})": one.details for kind, one in (self.readings or {}).items()}
         return [
-            functools.partial(draw, suffix=suffix)
+            functools.partial(draw, one, suffix=suffix)
+            for draw in (
+                CheckDetails._draw_map,
+                CheckDetails._draw_spectrum,
+                CheckDetails._draw_shepard,
+            )
             for suffix, one in (shown or {"": self}).items()
-            for draw in (one._draw_map, one._draw_spectrum, one._draw_shepard)
         ]
 
     def _draw_map(self, axes: "Axes", suffix: str) -> None:

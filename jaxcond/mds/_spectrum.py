@@ -77,7 +77,7 @@ def _iterate(gram: Square, leading: int, zero: float, cubic: bool) -> Spectrum:
         step += 1
         for _ in range(2):
             block = np.linalg.qr((block - (block @ basis.T) @ basis).T)[0].T
-        product = block @ gram.T
+        product = block @ gram
         basis, images = np.vstack([basis, block]), np.vstack([images, product])
         small = np.vstack([np.pad(small, ((0, 0), (0, len(block)))), product @ basis.T])
         values, rotation = np.linalg.eigh(small)
