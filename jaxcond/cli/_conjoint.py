@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import _options as options
+from ._show import show
+
+Stimulus = Annotated[
+    list[str] | None, typer.Option(help="Trials: this stimulus's two columns, as ROW,COLUMN.")
+]
+
+
+def conjoint(
+    file: Annotated[
+        Path | None, typer.Argument(help="A two-way table, or a list of paired comparisons.")
+    ] = None,
+    ties: Annotated[str, typer.Option(help="equal, or ignore: ties say nothing.")] = "equal",
+    counts: Annotated[
+        str | None,
+        typer.Option(help="For proportions: the column of trials, or one number for all cells."),
+    ] = None,
+    response: Annotated[str | None, typer.Option(help="Trials: the column of choices.")] = None,
+    first: Stimulus = None,
+    second: Stimulus = None,
+    first_code: Annotated[
+        str | None, typer.Option(help="Trials: the response that means the first was chosen.")
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option("--header/--no-header", help="The first line holds labels.")
+    ] = None,
+    row_labels: Annotated[
+        bool | None,
+        typer.Option("--row-labels/--no-row-labels", help="The first column holds labels."),
+    ] = None,
+    decimal: options.Decimal = None,
+    tolerance: Annotated[
+        float, typer.Option(help="For noisy data: the largest misfit in probability that holds.")
+    ] = 0.05,
+    level: Annotated[float, typer.Option(help="For noisy data: the false-alarm rate.")] = 0.01,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    strict: options.Strict = False,
+) -> None:
+    """Is an order that of a row scale plus a column scale?"""
+    from .. import conjoint as topic
+    from ..files import Trials, read_design
+
+    trials = int(counts) if counts and counts.isdecimal() else None
+    limits = {"tolerance": tolerance, "level": level}
+    if file is None:
+        table = topic.examples.beyond_cancellation()
+        report = topic.check(table, ties=ties, counts=trials or counts, **limits)
+    else:
+        data = read_design(
+            file,
+            counts=counts if trials is None else None,
+            response=response,
+            first=first or (),
+            second=second or (),
+            first_code=first_code,
+            header=header,
+            row_labels=row_labels,
+            decimal=decimal,
+        )
+        if isinstance(data, Trials):
+            report = topic.check_trials(data.first, data.second, data.chose_first, **limits)
+        else:
+            behind = data.counts if data.counts is not None else trials
+            report = topic.check(data.table, ties=ties, counts=behind, **limits)
+        report = report.with_notes(data.notes)
+    show(report, as_json=as_json, out=out, strict=strict)

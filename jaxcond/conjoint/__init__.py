@@ -1,0 +1,8 @@
+"""Conjoint measurement: whether an order is that of a row scale plus a column scale."""
+
+from . import examples
+from ._check import check
+from ._results import CheckDetails, TrialDetails
+from ._trials import check_trials
+
+__all__ = ["CheckDetails", "TrialDetails", "check", "check_trials", "examples"]

@@ -1,0 +1,259 @@
+"""Whether the order of a two-way table is additive."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from .._errors import InputError
+from .._validation import entry, one_of, positive, real_array
+from ..report import Condition, Report, Verdict
+from ._cancellation import double_cancellation, independence
+from ._order import Certificate, Order, fit_sums
+from ._program import Program
+from ._proportions import closest_additive, established_order, sampling_radius
+from ._results import CheckDetails
+
+MOST_CELLS, MOST_LEVELS = 4096, 256
+
+_ROUNDING_UNITS = 4
+_UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
+_AXIOMS = (
+    "Independence and double cancellation are necessary only. Scales that are unique up to origins "
+    "and one unit also need restricted solvability, the Archimedean property, and a weak order "
+    "with the Thomsen condition over all levels. No finite table establishes those."
+)
+
+
+def check(
+    table: Any,
+    *,
+    ties: Literal["equal", "ignore"] | str = "equal",
+    counts: Any = None,
+    tolerance: float = 0.05,
+    level: float = 0.01,
+) -> Report:
+    """Is the order of the cells that of φ(row) + ψ(column) (Krantz et al. 1971)?
+
+    `table` is an array or a frame, with NaN for a missing cell. Tied cells must have equal sums,
+    or with `ties="ignore"` may have any. The decision is exact, and `tolerance` plays no part.
+
+    With `counts`, the trials behind each cell, the table holds proportions, and ties say nothing.
+    Additivity is then refuted with a false-alarm rate of at most `level`, whatever the link
+    function. It holds if it is not refuted and the probabilities lie within `tolerance`, in root
+    mean square, of an additive order.
+    """
+    ties = one_of("ties", ties, ("equal", "ignore"))
+    tolerance, level = positive("tolerance", tolerance), positive("level", level, below=1)
+    values = _numbers("table", table)
+    _require_size(values)
+    names = [
+        tuple(map(str, getattr(table, axis) if hasattr(table, "columns") else range(size)))
+        for axis, size in zip(("index", "columns"), values.shape, strict=True)
+    ]
+    details = CheckDetails(values.astype(float), *names)
+    if counts is None:
+        return _check_exact(values, details, ties == "equal")
+    return _check_proportions(details, _counts(counts, table, values), tolerance, level)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    if np.ma.isMaskedArray(value):
+        value = value.astype(float).filled(np.nan)
+    elif hasattr(value, "isna") and np.any(value.isna().to_numpy()):
+        value = value.astype(object).where(value.notna(), np.nan)
+    return np.asarray(real_array(name, value, finite=False))
+
+
+def _require_size(values: np.ndarray) -> None:
+    if values.ndim != 2 or min(values.shape) < 2:
+        raise InputError(
+            f"`table` needs at least two rows and two columns, but its shape is {values.shape}."
+        )
+    if values.size > MOST_CELLS or sum(values.shape) > MOST_LEVELS:
+        raise InputError(
+            f"`table` is {values.shape[0]}×{values.shape[1]}, and the limit is {MOST_CELLS} cells "
+            f"and {MOST_LEVELS} rows and columns together. Pool levels, or check a part."
+        )
+    if np.isnan(values).all():
+        raise InputError("Every cell of `table` is missing. Fill in the observed ones.")
+
+
+def _counts(counts: Any, table: Any, shares: np.ndarray) -> Float[np.ndarray, "rows columns"]:
+    if hasattr(counts, "axes") and hasattr(table, "columns"):
+        for axis, (own, wanted) in enumerate(zip(counts.axes, table.axes, strict=False)):
+            if own.is_unique and set(own) == set(wanted):
+                counts = counts.reindex(wanted, axis=axis)
+    trials = _numbers("counts", counts).astype(float)
+    trials = trials[:, None] if trials.ndim == 1 else trials
+    if trials.ndim and (
+        trials.ndim != 2
+        or any(size not in (1, n) for size, n in zip(trials.shape, shares.shape, strict=True))
+    ):
+        raise InputError(
+            f"`counts` has shape {np.shape(counts)} and `table` {shares.shape}. Give one count, "
+            "one for each row, or one for each cell. For one a column, use shape (1, columns)."
+        )
+    trials = np.where(np.isnan(shares), 0, trials)
+    whole = np.isfinite(trials) & (trials >= 0) & (trials == np.round(trials))
+    for name, array, bad, remedy in (
+        ("counts", trials, ~whole, "Give whole numbers of trials."),
+        ("table", shares, (shares < 0) | (shares > 1), "With `counts`, give proportions."),
+    ):
+        if bad.any():
+            index = np.argwhere(bad)[0]
+            raise InputError(f"`{entry(name, index)}` is {array[*index]:g}. {remedy}")
+    if not trials.any():
+        raise InputError("`counts` is 0 for every cell. Give the trials behind each proportion.")
+    return trials
+
+
+def _ranked(values: np.ndarray, ties_are_equal: bool, rounding: float = 0) -> Order:
+    """Neighbours within `rounding` of their size count as tied."""
+    present, ranks = ~np.isnan(values), np.full(values.shape, np.nan)
+    distinct, index = np.unique(values[present], return_inverse=True)
+    if rounding:
+        close = np.isclose(distinct[1:], distinct[:-1], rtol=rounding, atol=0)
+        index = np.r_[0, np.cumsum(~close)][index]
+    ranks[present] = index
+    return Order(ranks, ranks, ties_are_equal)
+
+
+def _decide(
+    program: Program, details: CheckDetails
+) -> tuple[dict[str, Condition], np.ndarray | None, CheckDetails]:
+    conditions: dict[str, Condition] = {}
+    witnesses: dict[str, Certificate] = {}
+    for name, test, cases, passed in (
+        ("independence", independence, "pairs of levels", "No two rows or columns change order."),
+        ("double_cancellation", double_cancellation, "cases", "No 3×3 subtable violates it."),
+    ):
+        violations, witness = test(program.order)
+        if witness is not None and program.order.is_refuted_by(witness):
+            witnesses[name] = witness
+        shown = "; ".join(details.comparison(*item[:2]) for item in witness or [])
+        conditions[name] = Condition.at_most(
+            violations,
+            0,
+            "necessary",
+            holds=f"{passed} That alone does not prove additivity.",
+            fails=f"Violated ({cases}: {violations}), as in {shown}. No rescaling repairs it.",
+        )
+    scales = None if witnesses else program.scales()
+    certificate = next(iter(witnesses.values()), None)
+    if scales is None and certificate is None:
+        certificate = program.certificate()
+    if certificate is not None:
+        message = "The certificate's comparisons sum to a contradiction, so no scales exist."
+        conditions["additive"] = Condition(False, len(certificate), 0, "exact", message)
+    elif scales is not None:
+        conditions["additive"] = Condition(True, 0, 0, "exact", "The scales reproduce the order.")
+    else:
+        conditions["additive"] = Condition.undecided(_UNSOLVED, "exact")
+    if certificate is not None:
+        details = dataclasses.replace(details, certificate=certificate, witnesses=witnesses)
+    return conditions, scales, details
+
+
+def _with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetails:
+    row_scale, column_scale = (
+        np.where(np.isnan(details.table).all(1 - axis), np.nan, scale)
+        for axis, scale in enumerate(scales)
+    )
+    return dataclasses.replace(details, row_scale=row_scale, column_scale=column_scale)
+
+
+def _check_exact(values: np.ndarray, details: CheckDetails, ties_are_equal: bool) -> Report:
+    order, split = _ranked(values, ties_are_equal), [len(values)]
+    program = Program(order)
+    conditions, scales, details = _decide(program, details)
+    verdict: Verdict = "undecided"
+    reason, error = _UNSOLVED, None
+    if scales is not None:
+        verdict, reason, error = "holds", "The scales reproduce every comparison exactly.", 0.0
+        row_range, column_range = np.split(program.ranges(scales), split)
+        details = dataclasses.replace(details, row_range=row_range, column_range=column_range)
+        details = _with_scales(details, np.split(scales, split))
+    elif details.certificate is not None:
+        verdict, reason = "breaks", f"{len(details.certificate)} comparisons sum to 0 < 0."
+        error = order.misordered(*(np.round(scale * 2**20) for scale in fit_sums(order.low)))
+        if _is_rounding(values, order):
+            verdict = "undecided"
+            reason = (
+                "The contradiction rests on cells that differ only by rounding error. "
+                "Round the table to the digits that you trust."
+            )
+    tied = "tied cells having equal sums" if ties_are_equal else "ties carrying no information"
+    claim = f"The cells are in the order of a row value plus a column value, {tied}."
+    return _report(claim, verdict, reason, error, 0, conditions, details)
+
+
+def _is_rounding(values: np.ndarray, order: Order) -> bool:
+    if values.dtype.kind != "f":
+        return False
+    rounding = _ROUNDING_UNITS * float(np.finfo(values.dtype).eps)
+    merged = _ranked(values, order.ties_are_equal, rounding)
+    return np.nanmax(merged.low) < np.nanmax(order.low) and Program(merged).scales() is not None
+
+
+def _check_proportions(
+    details: CheckDetails, counts: np.ndarray, tolerance: float, level: float
+) -> Report:
+    shares = np.where(counts > 0, details.table, np.nan)
+    conditions, _, details = _decide(
+        Program(established_order(shares, counts, level)),
+        dataclasses.replace(details, table=shares),
+    )
+    exact = None if details.certificate else Program(_ranked(shares, False)).scales()
+    starts = [] if exact is None else [np.split(exact / max(abs(exact).max(), 1), [len(shares)])]
+    error, scales = closest_additive(shares, counts, starts)
+    bound = error + sampling_radius(counts[counts > 0], level)
+    details = dataclasses.replace(details, misfit_bound=bound, level=level)
+    verdict: Verdict = "undecided"
+    if details.certificate is not None:
+        verdict = "breaks"
+        reason = f"Differences that are significant together at level {level:g} sum to 0 < 0."
+    elif conditions["additive"].holds is None:
+        reason = _UNSOLVED
+    else:
+        details = _with_scales(details, scales)
+        reason = f"Not refuted at level {level:g}, and the misfit is at most {bound:.3g}."
+        if bound <= tolerance:
+            verdict = "holds"
+        else:
+            reason += " That is above the tolerance: collect more trials."
+            unrefuted = Condition.undecided("No significant violation, in few trials.", "necessary")
+            conditions = dict.fromkeys(conditions, unrefuted)
+        conditions["additive"] = Condition(
+            verdict == "holds" or None, bound, tolerance, "exact", reason
+        )
+    claim = (
+        "The probabilities are a rising function, of any shape, of a row value plus a column "
+        "value. The misfit is the root mean square over cells."
+    )
+    return _report(claim, verdict, reason, error, tolerance, conditions, details)
+
+
+def _report(
+    claim: str,
+    verdict: Verdict,
+    reason: str,
+    error: float | None,
+    tolerance: float,
+    conditions: dict[str, Condition],
+    details: CheckDetails,
+) -> Report:
+    return Report.of(
+        topic="conjoint",
+        claim=claim,
+        verdict=verdict,
+        reason=reason,
+        error=error,
+        tolerance=tolerance,
+        conditions=conditions,
+        details=details,
+        dtype=np.float64,
+        causes=tuple(conditions),
+        notes=[_AXIOMS],
+    )

@@ -1,0 +1,161 @@
+"""The linear programs that decide an order (Scott 1964). Answers are verified in whole numbers."""
+
+import math
+from collections import Counter
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import optimize, sparse
+
+from ._order import Certificate, Order, level_matrix
+
+# Sums of two whole numbers below this are exact in float64.
+_LARGEST_SCALE = 2**52
+_SOLVED, _UNBOUNDED = 0, 3
+
+
+@final
+class Program:
+    """An order as links between nodes: its cells, then cuts that lie between groups of cells.
+
+    Cuts keep the number of links linear where ties or intervals leave many cells unordered.
+    """
+
+    def __init__(self, order: Order):
+        self.order, size = order, len(order.cells)
+        low, high = order.low[*order.cells.T], order.high[*order.cells.T]
+        nodes, cuts = np.arange(size), np.empty(0)
+        if order.ties_are_equal or (high[:-1] < low[1:]).all():
+            chain, rises = np.c_[nodes[:-1], nodes[1:]], high[:-1] < low[1:]
+            self.strict, self.equal = chain[rises], chain[~rises]
+        else:
+            cuts, above = np.unique(high, return_inverse=True)
+            under, ladder = np.searchsorted(cuts, low) - 1, size + np.arange(len(cuts))
+            links = np.c_[nodes, size + above], np.c_[size + under, nodes][under >= 0]
+            self.strict = np.vstack([*links, np.c_[ladder[:-1], ladder[1:]]])
+            self.equal = np.empty((0, 2), int)
+        blocks = [level_matrix(order.cells, order.shape), sparse.eye_array(len(cuts), dtype=int)]
+        self.values: Any = sparse.block_diag(list(map(sparse.coo_array, blocks)), format="csr")
+        self.levels, self.cuts = sum(order.shape), len(cuts)
+
+    def _gaps(self, links: Int[np.ndarray, "links 2"]) -> Any:
+        return self.values[links[:, 1]] - self.values[links[:, 0]]
+
+    def _origins(self) -> list[int]:
+        row, column = self.order.cells[0].tolist()
+        return [row, self.order.shape[0] + column]
+
+    def _free_directions(self) -> tuple[np.ndarray, Any]:
+        """A whole-number basis of the scales that keep origins and ties, alone and with cuts."""
+        ties = self._gaps(self.equal)[:, : self.levels].toarray()
+        basis = _null_space(np.vstack([np.eye(self.levels, dtype=int)[self._origins()], ties]))
+        blocks = [sparse.coo_array(basis.astype(float)), sparse.eye_array(self.cuts)]
+        return basis, sparse.block_diag(blocks, format="csr")
+
+    def scales(self) -> Float[np.ndarray, " levels"] | None:
+        """Whole numbers, for the rows and then the columns, whose sums reproduce the order."""
+        if not self.order.below.any():
+            return np.zeros(self.levels)
+        basis, directions = self._free_directions()
+        if not basis.size:
+            return None
+        gaps = self._gaps(self.strict) @ directions
+        result = optimize.linprog(
+            np.ravel(gaps.sum(0)), A_ub=-gaps, b_ub=-np.ones(len(self.strict)), bounds=(None, None)
+        )
+        if result.status != _SOLVED:
+            return None
+        # Rounding moves a gap by a bounded amount, which a large enough multiple absorbs.
+        for power in range(40):
+            whole = [round(value * 2**power) for value in result.x[: basis.shape[1]].tolist()]
+            scales = basis @ np.array(whole, object)
+            if max(map(abs, scales)) >= _LARGEST_SCALE:
+                break
+            scales = scales.astype(float)
+            if self.order.misordered(*np.split(scales, [self.order.shape[0]])) == 0:
+                return scales
+        return None
+
+    def ranges(self, scales: Float[np.ndarray, " levels"]) -> Float[np.ndarray, "levels 2"]:
+        """The bounds on each value, with the origins and the highest cell's sum as in `scales`."""
+        ends = np.tile([-np.inf, np.inf], (self.levels, 1))
+        basis, directions = self._free_directions()
+        fixed = ~basis.astype(bool).any(1)
+        ends[fixed] = 0
+        top = self.values[[len(self.order.cells) - 1]]
+        unit = (top[:, : self.levels] @ scales).item()
+        if unit == 0:
+            return ends
+        # In this unit a typical gap is about 1, far above the solver's tolerance.
+        size = len(self.strict)
+        gaps = self._gaps(self.strict) @ directions
+        constraints = {"A_ub": -gaps, "b_ub": np.zeros(size), "A_eq": top @ directions}
+        for level in np.flatnonzero(~fixed):
+            for side, sign in enumerate((1, -1)):
+                result = optimize.linprog(
+                    sign * directions[[level]].toarray()[0],
+                    **constraints,
+                    b_eq=[size],
+                    bounds=(None, None),
+                    # Presolving cannot tell an unbounded program from an infeasible one.
+                    options={"presolve": False},
+                )
+                if result.status == _SOLVED:
+                    ends[level, side] = sign * result.fun * unit / size + 0.0
+                elif result.status != _UNBOUNDED:
+                    ends[level, side] = np.nan
+        return np.c_[np.minimum(ends[:, 0], scales), np.maximum(ends[:, 1], scales)]
+
+    def certificate(self) -> Certificate | None:
+        """Weighted comparisons in which every level cancels, by Farkas' lemma."""
+        links = np.vstack([self.strict, self.equal, self.equal[:, ::-1]])
+        gaps, is_strict = self._gaps(links), np.arange(len(links)) < len(self.strict)
+        result = optimize.linprog(
+            np.ones(len(links)),
+            A_eq=sparse.vstack([gaps.T, sparse.coo_array(is_strict[None].astype(float))]),
+            b_eq=np.r_[np.zeros(gaps.shape[1]), 1],
+            method="highs-ds",
+        )
+        if result.status != _SOLVED:
+            return None
+        # At a vertex the links in use fix their weights up to a factor, so these can be exact.
+        used = np.flatnonzero(result.x > 1e-11)
+        weights = _null_space(gaps[used].toarray().T)
+        if weights.shape[1] != 1:
+            return None
+        flows = dict(zip(map(tuple, links[used].tolist()), map(abs, weights[:, 0]), strict=True))
+        joined = _joined(Counter(flows))
+        divisor, cells = math.gcd(*joined.values()), [(r, c) for r, c in self.order.cells.tolist()]
+        found = [(cells[a], cells[b], w // divisor) for (a, b), w in sorted(joined.items())]
+        return found if self.order.is_refuted_by(found) else None
+
+
+def _joined(flows: Counter) -> Counter:
+    """Replaces a < b and b < c by a < c, which shortens a certificate and removes its cuts."""
+    while True:
+        leaving = {link[0]: link for link in flows}
+        first = next((link for link in flows if link[1] in leaving), None)
+        if first is None:
+            return flows
+        second = leaving[first[1]]
+        weight = min(flows[first], flows[second])
+        if first[0] != second[1]:
+            flows[first[0], second[1]] += weight
+        flows -= Counter({first: weight, second: weight})
+
+
+def _null_space(matrix: Int[np.ndarray, "equations unknowns"]) -> np.ndarray:
+    """A basis as columns of Python integers, by elimination without fractions."""
+    basis = np.eye(matrix.shape[1], dtype=int).astype(object)
+    for equation in matrix:
+        terms = np.flatnonzero(equation)
+        residues = equation[terms].astype(object) @ basis[terms]
+        moved = np.flatnonzero(residues)
+        if moved.size:
+            pivot = min(moved, key=lambda index: abs(residues[index]))
+            for index in moved[moved != pivot]:
+                column = basis[:, index] * residues[pivot] - basis[:, pivot] * residues[index]
+                basis[:, index] = column // math.gcd(*column)
+            basis = np.delete(basis, pivot, axis=1)
+    return basis

@@ -1,0 +1,140 @@
+import dataclasses
+from typing import TYPE_CHECKING, Any, final
+
+import numpy as np
+from jaxtyping import Float
+
+from .._estimate import Estimate
+from ..report import AbstractDetails, Panel, Table, as_label
+from ._order import Cell, Certificate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_TICKS = 30
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckDetails(AbstractDetails):
+    """Scales, or a certificate of (lower cell, higher cell, weight), with cells by position.
+
+    An exact table's scales are whole numbers, 0 at the lowest cell. A range holds the bounds on a
+    value over all scales with those origins and the same sum at the highest cell. `witnesses` has
+    a certificate for each necessary condition that fails. For proportions the scales are fitted,
+    and `misfit_bound` fails with a chance of at most `level`.
+    """
+
+    table: Float[np.ndarray, "rows columns"]
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    row_scale: Float[np.ndarray, " rows"] | None = None
+    column_scale: Float[np.ndarray, " columns"] | None = None
+    row_range: Float[np.ndarray, "rows 2"] | None = None
+    column_range: Float[np.ndarray, "columns 2"] | None = None
+    certificate: Certificate | None = None
+    witnesses: dict[str, Certificate] = dataclasses.field(default_factory=dict)
+    misfit_bound: float | None = None
+    level: float | None = None
+
+    def comparison(self, lower: Cell, higher: Cell) -> str:
+        left, right = (f"({self.rows[r]}, {self.columns[c]})" for r, c in (lower, higher))
+        return f"{left} {'=' if self.table[lower] == self.table[higher] else '<'} {right}"
+
+    def panels(self) -> list[Panel]:
+        return [self._draw_table] + [self._draw_sums] * (self.row_scale is not None)
+
+    def _draw_table(self, axes: "Axes") -> None:
+        axes.figure.colorbar(axes.imshow(self.table, aspect="auto"), ax=axes)
+        arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2}
+        for lower, higher, _ in self.certificate or []:
+            axes.annotate("", higher[::-1], lower[::-1], arrowprops=arrow)
+        _label(axes.xaxis, self.columns, rotation=90)
+        _label(axes.yaxis, self.rows)
+        axes.set_title("The certificate, from lower to higher" if self.certificate else "The table")
+
+    def _draw_sums(self, axes: "Axes") -> None:
+        assert self.row_scale is not None and self.column_scale is not None
+        axes.plot(np.add.outer(self.row_scale, self.column_scale).ravel(), self.table.ravel(), ".")
+        axes.set(title="Cells against sums", xlabel="row value + column value", ylabel="cell")
+
+    def tables(self) -> list[Table]:
+        if self.certificate is not None:
+            lines = [
+                (weight, self.comparison(low, high), f"{self.table[low]:g}, {self.table[high]:g}")
+                for low, high, weight in self.certificate
+            ]
+            title = "Certificate: each row and column occurs equally often on both sides"
+            return [Table.of(title, ("weight", "comparison", "cells"), lines)]
+        tables = []
+        for name, labels, scale, ends in (
+            ("Row", self.rows, self.row_scale, self.row_range),
+            ("Column", self.columns, self.column_scale, self.column_range),
+        ):
+            if scale is not None:
+                columns = {"level": labels, "value": [f"{value:.4g}" for value in scale]}
+                if ends is not None:
+                    columns["value"] = [f"{value:.0f}" for value in scale]
+                    columns["possible range"] = [f"{low:.8g} to {high:.8g}" for low, high in ends]
+                rows = zip(*columns.values(), strict=True)
+                tables.append(Table.of(f"{name} scale", columns, rows))
+        return tables
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrialDetails(AbstractDetails):
+    """The additive scales in probit units, 0 at each first level, and the test between the models.
+
+    `p_value` is the larger of the likelihood-ratio and score tests'. `saturated_scale` is `None`
+    where the trials do not fix every stimulus's own value.
+    """
+
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    row_scale: tuple[Estimate, ...]
+    column_scale: tuple[Estimate, ...]
+    saturated_scale: Float[np.ndarray, "rows columns"] | None
+    trials: int
+    additive_deviance: float
+    saturated_deviance: float
+    degrees_of_freedom: int
+    likelihood_ratio_p: float
+    p_value: float
+    misfit_bound: float
+
+    def _factors(self) -> list[tuple[str, tuple[str, ...], tuple[Estimate, ...]]]:
+        return [("Row", self.rows, self.row_scale), ("Column", self.columns, self.column_scale)]
+
+    def panels(self) -> list[Panel]:
+        return [_scale_panel(*factor) for factor in self._factors()]
+
+    def tables(self) -> list[Table]:
+        facts = {
+            "trials": self.trials,
+            "additive deviance": f"{self.additive_deviance:.4f}",
+            "saturated deviance": f"{self.saturated_deviance:.4f}",
+            "degrees of freedom apart": self.degrees_of_freedom,
+            "p of the likelihood ratio alone": self.likelihood_ratio_p,
+        }
+        scales = [
+            Table.of(f"{name} scale", ("level", "value [95%]"), zip(labels, scale, strict=True))
+            for name, labels, scale in self._factors()
+        ]
+        return [Table.of_facts("The two models", facts), *scales]
+
+
+def _label(axis: Any, labels: tuple[str, ...], **style: Any) -> None:
+    ticks = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
+    axis.set_ticks(ticks, [as_label(labels[tick][:20]) for tick in ticks], **style)
+
+
+def _scale_panel(name: str, labels: tuple[str, ...], scale: tuple[Estimate, ...]) -> Panel:
+    def draw(axes: "Axes") -> None:
+        values, lows, highs = np.array([dataclasses.astuple(item) for item in scale]).T
+        axes.plot(values, "o-")
+        axes.vlines(range(len(values)), lows, highs)
+        _label(axes.xaxis, labels)
+        axes.set(title=f"{name} scale, with 95% intervals", ylabel="probit units")
+
+    return draw

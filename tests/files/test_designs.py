@@ -1,0 +1,52 @@
+import pytest
+
+from jaxcond import InputError
+from jaxcond.files import read_design
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, **options):
+        (tmp_path / "design.csv").write_text(text)
+        return read_design(tmp_path / "design.csv", **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("1,2\n3,4\n", ["1", "2"]),
+        (",x,y\n01,1,2\n1.10,3,4\n", ["01", "1.10"]),
+        ("dose;10;20\n5;1,0;2,0\n7;3,0;4,0\n", ["5", "7"]),
+        ("c1,c2\n1,2\n3,4\n", ["1", "2"]),
+        ("group,x,y,Total\nNA,1,2,3\nb,3,4,7\n", ["NA", "b"]),
+        ("r,c,value\n1,1,1\n1,2,2\n2,1,3\n2,2,4\n", ["1", "2"]),
+    ],
+)
+def test_layouts_give_one_table(read, text, rows):
+    table = read(text).table
+    assert table.to_numpy().tolist() == [[1, 2], [3, 4]] and list(table.index) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dose,10,20\na,1,2\nb,3,4\n", "--header"),
+        ("dose,low,high\n5,1,2\n7,3,4\n", "--row-labels"),
+        (",x,y\na,1,2\nb,3,4o\nc,5,6\n", "line 3, column 3"),
+        ("resp,G1,G2,B1,B2\nz,1,2,1,2\nm,2,1,1,2\n", "--first-code"),
+        ("resp,p,q,r,s\n1,1,2,1,2\n0,2,1,1,2\n", "--first ROW"),
+    ],
+)
+def test_doubt_is_reported(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_trials_pair_their_columns_by_name(read):
+    text = "Resp,G1,G2,B1,B2\n1,1,2.0,3,4\n0,2,1.0,4,3\n"
+    trials = read(text)
+    assert trials.first.tolist() == trials.second.tolist()[::-1] == [["1", "3"], ["2", "4"]]
+    assert trials.chose_first.tolist() == [True, False]
+    assert read(text, first_code="0").chose_first.tolist() == [False, True]
