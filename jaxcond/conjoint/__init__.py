@@ -2,7 +2,16 @@
 
 from . import examples
 from ._check import check
+from ._minkowski import MinkowskiDetails, minkowski
 from ._results import CheckDetails, TrialDetails
 from ._trials import check_trials
 
-__all__ = ["CheckDetails", "TrialDetails", "check", "check_trials", "examples"]
+__all__ = [
+    "CheckDetails",
+    "MinkowskiDetails",
+    "TrialDetails",
+    "check",
+    "check_trials",
+    "examples",
+    "minkowski",
+]

@@ -52,7 +52,7 @@ def check(
         tuple(map(str, getattr(table, axis) if hasattr(table, "columns") else range(size)))
         for axis, size in zip(("index", "columns"), values.shape, strict=True)
     ]
-    details = CheckDetails(values.astype(float), *names)
+    details = CheckDetails(values.astype(float), names[0], names[1])
     if counts is None:
         return _check_exact(values, details, ties == "equal")
     return _check_proportions(details, _counts(counts, table, values), tolerance, level)
@@ -60,7 +60,7 @@ def check(
 
 def _numbers(name: str, value: Any) -> np.ndarray:
     if np.ma.isMaskedArray(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     elif hasattr(value, "isna") and np.any(value.isna().to_numpy()):
         value = value.astype(object).where(value.notna(), np.nan)
     return np.asarray(real_array(name, value, finite=False))

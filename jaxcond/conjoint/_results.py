@@ -48,7 +48,7 @@ class CheckDetails(AbstractDetails):
         axes.figure.colorbar(axes.imshow(self.table, aspect="auto"), ax=axes)
         arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2}
         for lower, higher, _ in self.certificate or []:
-            axes.annotate("", higher[::-1], lower[::-1], arrowprops=arrow)
+            axes.annotate("", (higher[1], higher[0]), (lower[1], lower[0]), arrowprops=arrow)
         _label(axes.xaxis, self.columns, rotation=90)
         _label(axes.yaxis, self.rows)
         axes.set_title("The certificate, from lower to higher" if self.certificate else "The table")

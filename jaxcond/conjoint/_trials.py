@@ -43,7 +43,7 @@ def check_trials(
     one, other = stimulus.reshape(2, -1)
     pairs, pair = np.unique(one * size + other, return_inverse=True)
     choices = Choices(np.bincount(pair, chosen), np.bincount(pair, 1 - chosen))
-    identity = sparse.eye_array(size, format="csr")
+    identity: Any = sparse.csr_array(sparse.eye_array(size))
     free: Any = identity[pairs // size] - identity[pairs % size]
     # The first row and the first column are the origins.
     levels = np.delete(level_matrix(cells, (len(rows), len(columns))), [0, len(rows)], axis=1)
@@ -63,7 +63,7 @@ def check_trials(
 
     obstacle = _obstacle(additive, saturated, freedom, np.count_nonzero(one != other) / size)
     verdict: Verdict = "undecided"
-    test = f"deviance {ratio:.4g} on {freedom} degrees of freedom, p = {p_value:.3g}"
+    test = f"χ² = {statistic:.4g} on {freedom} degrees of freedom, p = {p_value:.3g}"
     if obstacle:
         reason = obstacle
     elif p_value < level:
