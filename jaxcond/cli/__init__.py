@@ -6,9 +6,12 @@ import typer
 
 from .._errors import InputError
 from ._boltzmann import boltzmann
+from ._conjoint import conjoint
 from ._deep_linear import deep_linear
+from ._mds import mds
 from ._ntk import ntk
 from ._policy import policy
+from ._readout import readout
 
 app = typer.Typer(
     add_completion=False,
@@ -28,7 +31,7 @@ def _overview() -> None:
     """
 
 
-for command in (ntk, deep_linear, policy, boltzmann):
+for command in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout):
     app.command()(command)
 
 
