@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import boltzmann, deep_linear, files, nn, ntk, policy, probes
+    from . import boltzmann, conjoint, deep_linear, files, mds, nn, ntk, policy, probes, readout
     from ._errors import InputError
     from ._estimate import Estimate
     from ._training import TrainingRun, train
@@ -19,12 +19,15 @@ __all__ = [
     "Report",
     "TrainingRun",
     "boltzmann",
+    "conjoint",
     "deep_linear",
     "files",
+    "mds",
     "nn",
     "ntk",
     "policy",
     "probes",
+    "readout",
     "train",
 ]
 

@@ -74,8 +74,12 @@ def _run(
     key: PRNGKeyArray,
 ) -> list[np.ndarray]:
     require_memory(40 * starts.size, "Sampling for the check", "Use fewer rows or `chains`.")
-    arguments: tuple = on_device((model, find_colouring(model), starts, shares, held))
-    return [np.asarray(part, np.float64) for part in _averages(*arguments, np.int32(sweeps), key)]
+    arguments: tuple = (
+        *on_device((model, find_colouring(model), starts, shares, held)),
+        np.int32(sweeps),
+        key,
+    )
+    return [np.asarray(part, np.float64) for part in _averages(*arguments)]
 
 
 @eqx.filter_jit

@@ -1,0 +1,217 @@
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, final
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from .._dissimilarities import as_square
+from .._errors import InputError
+from .._estimate import student_quantile
+from .._precision import coarsest_dtype, epsilon
+from .._validation import examples, positive, real_array
+from ..report import AbstractDetails, Condition, Panel, Report, Table
+from ._minkowski_axioms import Ranks, decomposable, differences_only
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_ORDERS = (1, 1.1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 3.5, 4, 5, 6, 8, 12, math.inf)
+_FEWEST_OBJECTS, _MOST_OBJECTS = 4, 1000
+# The weights are searched on at most this many pairs.
+_SEARCHED_PAIRS = 5000
+_COMPARISONS_PER_PARAMETER = 5
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class MinkowskiDetails(AbstractDetails):
+    """The profile over r: Spearman's correlation at each of `orders`, with its fitted `weights`.
+
+    `plausible` lists the orders that the data cannot tell from the `best`.
+    """
+
+    orders: Float[np.ndarray, " orders"]
+    correlations: Float[np.ndarray, " orders"]
+    weights: Float[np.ndarray, "orders axes"]
+    best: float
+    plausible: Float[np.ndarray, " plausible"]
+
+    def panels(self) -> list[Panel]:
+        return [self._draw]
+
+    def _draw(self, axes: "Axes") -> None:
+        places, kept = np.arange(len(self.orders)), np.isin(self.orders, self.plausible)
+        axes.plot(places, self.correlations, ".-", color="tab:gray")
+        axes.plot(places[kept], self.correlations[kept], "o", label="as good as the best")
+        axes.set_xticks(places, [f"{order:g}" for order in self.orders], fontsize="small")
+        axes.set(title="The profile over r", xlabel="r", ylabel="Spearman's correlation")
+        axes.legend(frameon=False)
+
+    def tables(self) -> list[Table]:
+        rows = [
+            [
+                f"{order:g}",
+                f"{value:.4f}",
+                ", ".join(f"{w:.3g}" for w in weights),
+                "yes" if order in self.plausible else "no",
+            ]
+            for order, value, weights in zip(
+                self.orders, self.correlations, self.weights, strict=True
+            )
+        ]
+        return [
+            Table.of(
+                "The profile over r", ["r", "Spearman", "weights", "as good as the best"], rows
+            )
+        ]
+
+
+def minkowski(
+    d: Any,
+    coordinates: Float[ArrayLike, "objects axes"],
+    *,
+    orders: Sequence[float] = _ORDERS,
+    tolerance: float = 0.01,
+    level: float = 0.01,
+) -> Report:
+    """Does (Σ|wᵢ(xᵢ − yᵢ)|^r)^(1/r) keep the order of the dissimilarities `d`, and for which r?
+
+    `d` is square or condensed, and only its order counts. Each r in `orders` gets its own weight
+    per axis. `error` is 1 minus the best Spearman correlation. An r stays plausible unless it is
+    worse than the best at `level`, by a jackknife over objects (after Beals et al. 1968).
+    """
+    tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
+    square, labels = as_square("d", d)
+    points = _points(coordinates, labels, len(square))
+    grid = np.unique(np.asarray(real_array("orders", orders, finite=False), np.float64))
+    if not (len(grid) and np.all(grid >= 1)):
+        raise InputError(f"`orders` must list values of r of at least 1, not {orders!r}.")
+    ends = np.triu_indices(len(points), 1)
+    ranks = _ranks(square[ends], 8 * epsilon(coarsest_dtype(np.asarray(d))))
+    if not ranks.any():
+        raise InputError("All dissimilarities in `d` are equal, so they have no order to keep.")
+    spans = np.ptp(points, axis=0)
+    differences = np.abs(points[ends[0]] - points[ends[1]]) / spans
+
+    fits = [_fit_weights(ranks, differences, order) for order in grid]
+    fitted = np.array([_model_ranks(differences, *pair) for pair in zip(fits, grid, strict=True)])
+    misfits = (fitted - ranks) ** 2 / 2
+    correlations = fitted @ ranks / len(ranks)
+    best, weights = int(correlations.argmax()), np.array(fits) / spans
+    details = MinkowskiDetails(
+        orders=grid,
+        correlations=correlations,
+        weights=weights / weights.max(axis=1, keepdims=True),
+        best=float(grid[best]),
+        plausible=grid[_as_good(misfits, best, ends, level)],
+    )
+    error = max(1 - float(correlations[best]), 0.0)
+    reason = (
+        f"The best correlation is {correlations[best]:.4f}, at r = {details.best:g}. The data "
+        f"cannot "
+        f"tell apart r = {', '.join(f'{order:g}' for order in details.plausible)}."
+    )
+    verdict = "holds" if error <= tolerance else "breaks"
+    if verdict == "holds" and len(ranks) < _COMPARISONS_PER_PARAMETER * points.shape[1]:
+        verdict, reason = "undecided", f"{reason} So few pairs could fit by chance: add objects."
+    return Report.of(
+        topic="conjoint",
+        claim="Some weighted Minkowski metric on these coordinates keeps the order of the "
+        f"dissimilarities, with a rank correlation of at least {1 - tolerance:g}.",
+        verdict=verdict,
+        reason=reason,
+        error=error,
+        tolerance=tolerance,
+        conditions={
+            "decomposable": decomposable(ranks, points, tolerance),
+            "differences_only": differences_only(ranks, differences, tolerance),
+            "minkowski_form": Condition.at_most(
+                error,
+                tolerance,
+                "exact",
+                holds="A metric of this form keeps the order. The axioms do not fix r; the data "
+                "do.",
+                fails="No r keeps the order. Splitting by dimension and depending on differences "
+                "are necessary for this form, but not sufficient.",
+            ),
+        },
+        details=details,
+        dtype=np.float64,
+        causes=("decomposable", "differences_only"),
+    )
+
+
+def _points(coordinates: Any, labels: tuple[str, ...] | None, objects: int) -> np.ndarray:
+    points = np.asarray(examples("coordinates", coordinates), np.float64)
+    if points.ndim != 2 or len(points) != objects or points.shape[1] < 2:
+        raise InputError(
+            f"`coordinates` must have a row for each of the {objects} objects and at least two "
+            f"axes, since on one every r is the same. Its shape is {points.shape}."
+        )
+    if not _FEWEST_OBJECTS <= objects <= _MOST_OBJECTS:
+        raise InputError(
+            f"`d` must have {_FEWEST_OBJECTS} to {_MOST_OBJECTS} objects, not {objects}."
+        )
+    if labels is not None and hasattr(coordinates, "columns"):
+        own = [str(label) for label in coordinates.index]
+        if sorted(own) == sorted(labels):
+            points = points[[own.index(label) for label in labels]]
+        elif own != [str(row) for row in range(objects)]:
+            raise InputError(
+                "`coordinates` and `d` label their objects differently. Use the same labels."
+            )
+    if len(flat := np.flatnonzero(np.ptp(points, axis=0) == 0)):
+        raise InputError(f"Axis {flat[0]} of `coordinates` is constant. Leave it out.")
+    return points
+
+
+def _ranks(values: np.ndarray, rounding: float) -> Ranks:
+    """Standardised mid-ranks, in which values that differ only by rounding are tied."""
+    order = np.argsort(values)
+    steps = np.diff(values[order]) > rounding * np.abs(values[order][1:])
+    groups = np.concatenate([[0], np.cumsum(steps)])
+    sizes = np.bincount(groups)
+    ranks = np.empty(len(values))
+    ranks[order] = (np.cumsum(sizes) - sizes / 2 - len(values) / 2)[groups]
+    return ranks / (ranks.std() or 1)
+
+
+def _model_ranks(differences: np.ndarray, weights: np.ndarray, order: float) -> Ranks:
+    return _ranks(np.linalg.norm(differences * weights / weights.max(), order, axis=1), 1e-12)
+
+
+def _fit_weights(ranks: Ranks, differences: np.ndarray, order: float) -> Float[np.ndarray, " axes"]:
+    from scipy import optimize
+
+    kept = np.random.default_rng(0).permutation(len(ranks))[:_SEARCHED_PAIRS]
+    ranks, differences = _ranks(ranks[kept], 0), differences[kept]
+
+    def weights(logs: np.ndarray) -> np.ndarray:
+        return np.exp(np.append(0, logs.clip(-30, 30)))
+
+    def loss(logs: np.ndarray) -> float:
+        return -float(_model_ranks(differences, weights(logs), order) @ ranks)
+
+    # Ranks make the loss a staircase, so a scan comes first, and then ever smaller searches.
+    logs = np.zeros(differences.shape[1] - 1)
+    for axis in np.eye(len(logs)):
+        logs = min((logs + shift * axis for shift in np.linspace(-3, 3, 61)), key=loss)
+    for step in (-0.3, 0.1, -0.02):
+        simplex = logs + step * np.eye(len(logs) + 1, len(logs), -1)
+        options = {"initial_simplex": simplex, "xatol": abs(step) / 50, "fatol": math.inf}
+        logs = optimize.minimize(loss, logs, method="Nelder-Mead", options=options).x
+    return weights(logs)
+
+
+def _as_good(
+    misfits: np.ndarray, best: int, ends: tuple[np.ndarray, ...], level: float
+) -> np.ndarray:
+    excess, objects = misfits - misfits[best], ends[1].max() + 1
+    by_object = np.array([sum(np.bincount(end, row, objects) for end in ends) for row in excess])
+    without = (excess.sum(axis=1, keepdims=True) - by_object) / (excess.shape[1] - objects + 1)
+    errors = math.sqrt(objects - 1) * without.std(axis=1)
+    # Data that one metric keeps exactly have no noise to excuse another.
+    margin = student_quantile(level, objects - 1) * errors * (misfits[best].mean() > 1e-12)
+    return excess.mean(axis=1) <= margin + 1e-12
