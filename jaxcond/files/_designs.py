@@ -12,6 +12,7 @@ from .._errors import InputError
 from ._encoding import require_values
 from ._examples import find_columns, is_index
 from ._numbers import is_gap, is_number
+from ._patterns import is_remark
 from ._source import FilePath, listed, shown
 from ._table import Column, Table, load_table
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _COUNTS = ("n", "count", "counts", "trials")
 _RESPONSE = re.compile(r"resp(onse)?|choice|chosen?([ _.-]?(first|second))?", re.IGNORECASE)
 _SIDES = (("1", "2"), ("first", "second"), ("left", "right"), ("a", "b"))
-_CODES = (("1", "0"), ("1.0", "0.0"), ("true", "false"), ("yes", "no"), ("1.0", "2.0"), *_SIDES)
+_CODES = (("1", "0"), ("true", "false"), ("yes", "no"), *_SIDES)
 
 
 @final
@@ -109,7 +110,10 @@ def _two_way(
     import pandas
 
     notes = list(table.notes)
-    counted = [column for column in table.columns[1:] if column.name.casefold() in _COUNTS]
+    counted = [column for column in table.columns if column.name.casefold() in _COUNTS]
+    # A first column named n may be a factor's levels, unless the cells are proportions.
+    if counted and counted[0] is table.columns[0] and not _are_proportions(table.columns[1:]):
+        counted = counted[1:]
     if counts:
         counted = find_columns(path, table, [counts], "--counts")
     columns = [column for column in table.columns if all(column is not c for c in counted)]
@@ -134,8 +138,18 @@ def _two_way(
         if column.name.casefold() in ("total", "sum", "mean", "average"):
             notes.append(f"Dropped column {shown(column.name)}, which sums up the others.")
             columns = [other for other in columns if other is not column]
+    for column in [column for column in columns if is_remark(column)][: len(columns) - 2]:
+        notes.append(f"Dropped column {shown(column.name)}, which holds only text.")
+        columns = [other for other in columns if other is not column]
     frame = pandas.DataFrame({column.name: _numbers(column) for column in columns}, index=rows)
-    return TwoWayTable(frame, None if trials is None else trials[:, None], tuple(notes))
+    kept = (rows != "") | frame.notna().to_numpy().any(axis=1)
+    return TwoWayTable(
+        frame.loc[kept], None if trials is None else trials[kept, None], tuple(notes)
+    )
+
+
+def _are_proportions(columns: list[Column]) -> bool:
+    return not any(c.is_text or np.any((c.values < 0) | (c.values > 1)) for c in columns)
 
 
 def _has_row_labels(path: FilePath, table: Table, columns: list[Column]) -> bool:
@@ -242,7 +256,7 @@ def _trials(
 
 def _choices(answers: Column, first_code: str | None) -> tuple[np.ndarray, str]:
     require_values(answers.values, answers.fault)
-    cells = np.array([label.casefold() for label in _labels(answers)])
+    cells = np.array([v.casefold() if answers.is_text else f"{v:g}" for v in answers.values])
     found = list(dict.fromkeys(cells.tolist()))
     if len(found) > 2:
         rarest = min(found, key=lambda code: np.count_nonzero(cells == code))

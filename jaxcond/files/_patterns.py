@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from .._errors import InputError
 from ._encoding import require_values
 from ._examples import find_columns, is_index
-from ._numbers import is_number
+from ._numbers import is_gap, is_number
 from ._source import FilePath, shown
 from ._table import Column, load_table
 
@@ -53,7 +53,7 @@ def read_binary(
             continue
         if is_index(column, table, alone=len(table.columns) == 1):
             notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
-        elif _is_remark(column):
+        elif is_remark(column):
             notes.append(f"Dropped column {shown(column.name)}, which holds only text.")
         else:
             columns.append(column)
@@ -68,9 +68,11 @@ def read_binary(
     return BinaryRows(rows, masses, tuple(column.name for column in columns), tuple(notes))
 
 
-def _is_remark(column: Column) -> bool:
+def is_remark(column: Column) -> bool:
     cells = set(column.values) if column.is_text else set()
-    return any(cells) and not any(is_number(cell) or cell.casefold() in _WORDS for cell in cells)
+    return not all(map(is_gap, cells)) and not any(
+        is_number(cell) or cell.casefold() in _WORDS for cell in cells
+    )
 
 
 def _numbers(column: Column) -> np.ndarray:

@@ -50,3 +50,11 @@ def test_trials_pair_their_columns_by_name(read):
     assert trials.first.tolist() == trials.second.tolist()[::-1] == [["1", "3"], ["2", "4"]]
     assert trials.chose_first.tolist() == [True, False]
     assert read(text, first_code="0").chose_first.tolist() == [False, True]
+
+
+def test_leading_counts_remarks_and_a_row_of_dashes(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text("N,item1,item2,item3\n15,0,0.2,0.4\n40,0.1,0.5,0.9\n")
+    assert read_design(path).counts.ravel().tolist() == [15, 40]
+    path.write_text(",a,b,Remarks\n,-,-,\nlow,1,2,checked\nhigh,3,4,checked\n")
+    assert read_design(path).table.to_numpy().tolist() == [[1, 2], [3, 4]]
