@@ -159,7 +159,7 @@ class _Tiling(NamedTuple):
 def _assemble(left: _Tiling, right: _Tiling, rows: int, dtype: jnp.dtype) -> Array:
     symmetric = left is right
     if left.tiles == right.tiles == 1:
-        return _block(left.factors_from(0), right.factors_from(0), rows)
+        return kernel_block(left.factors_from(0), right.factors_from(0), rows)
 
     # The checkpoints keep a gradient of the kernel from storing every tile's factors.
     @jax.checkpoint
@@ -170,7 +170,7 @@ def _assemble(left: _Tiling, right: _Tiling, rows: int, dtype: jnp.dtype) -> Arr
         @jax.checkpoint
         def fill_block(kernel: Array, offset: Array) -> tuple[Array, None]:
             other = right.start((index + offset) % right.tiles)
-            block = _block(factors, right.factors_from(other), rows)
+            block = kernel_block(factors, right.factors_from(other), rows)
             corner = start * rows, other * rows
             if symmetric:
                 kernel = jax.lax.dynamic_update_slice(kernel, block.T, corner[::-1])
@@ -184,7 +184,8 @@ def _assemble(left: _Tiling, right: _Tiling, rows: int, dtype: jnp.dtype) -> Arr
     return jax.lax.scan(fill_row, empty, jnp.arange(left.tiles))[0]
 
 
-def _block(left: list[Factor], right: list[Factor], rows: int) -> Array:
+def kernel_block(left: list[Factor], right: list[Factor], rows: int) -> Array:
+    """The kernel between two batches of factors, with `rows` rows for each example."""
     first, *others = (_contribution(*pair, rows) for pair in zip(left, right, strict=True))
     return sum(others, first)
 
