@@ -1,0 +1,87 @@
+import math
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._errors import InputError
+from .._validation import count, one_of
+from ._scaling import B_STD, W_STD, Scaling
+from ._spatial import per_axis, require_windows
+
+
+@final
+class Conv(eqx.Module):
+    """`Dense` applied to every window of an example, with fan-in `in_channels`·∏`kernel_size`.
+
+    `kernel_size` has one entry per spatial axis; `stride` too, or one number for all. `"same"`
+    pads with zeros to ⌈length/stride⌉ outputs, `"circular"` wraps around by as much, and `"valid"`
+    does not pad.
+    """
+
+    weight: Float[Array, "out in *window"]
+    bias: Float[Array, " out"] | None
+    scaling: Scaling = eqx.field(static=True)
+    kernel_size: tuple[int, ...] = eqx.field(static=True)
+    stride: tuple[int, ...] = eqx.field(static=True)
+    padding: str = eqx.field(static=True)
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: str = "same",
+        w_std: float = W_STD,
+        b_std: float = B_STD,
+        parameterization: str = "ntk",
+        key: PRNGKeyArray,
+    ):
+        self.kernel_size = window = per_axis("kernel_size", kernel_size)
+        self.stride = per_axis("stride", stride if np.ndim(stride) else [stride] * len(window))
+        if len(self.stride) != len(window):
+            raise InputError(
+                f"`stride` needs one entry per axis of `kernel_size` {window}, not {stride!r}."
+            )
+        self.padding = one_of("padding", padding, ("same", "valid", "circular"))
+        shape = count("out_channels", out_channels), count("in_channels", in_channels), *window
+        self.scaling = Scaling.of(parameterization, math.prod(shape[1:]), w_std, b_std)
+        self.weight, self.bias = self.scaling.draw(shape, key)
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[-1 - len(self.kernel_size)]
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[-2 - len(self.kernel_size)]
+
+    def __call__(
+        self, x: Float[Array, "in *positions"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "out *new_positions"]:
+        shape, window, is_valid = jnp.shape(x), self.kernel_size, self.padding == "valid"
+        require_windows("This Conv layer", shape, window if is_valid else (1,) * len(window))
+        if shape[0] != self.in_channels:
+            raise InputError(
+                f"A Conv layer with {self.in_channels} input channels got an example of shape "
+                f"{shape}. Put channels first, and match `in_channels` to the data."
+            )
+        dtype = jnp.result_type(x, self.weight)
+        pads = jax.lax.padtype_to_pads(
+            shape[1:], window, self.stride, "VALID" if is_valid else "SAME"
+        )
+        if self.padding == "circular":
+            x, pads = jnp.pad(x, [(0, 0), *pads], mode="wrap"), [(0, 0)] * len(window)
+        sums = jax.lax.conv_general_dilated(
+            jnp.asarray(x, dtype)[None], jnp.asarray(self.weight, dtype), self.stride, pads
+        )
+        output = self.scaling.weight_gain * sums[0]
+        if self.bias is None:
+            return output
+        return output + self.scaling.bias_gain * self.bias.reshape(-1, *[1] * len(window))
