@@ -13,28 +13,31 @@ import numpy as np
 from .. import nn
 from .._errors import InputError
 
-Maker = tuple[Callable[[int, Any], Any], str]
+Maker = tuple[Callable[..., Any], str]
 
 
 def built_in_mlp(
     x: np.ndarray,
     y: np.ndarray,
+    by_depth: bool,
     depth: int = 2,
     activation: str = "relu",
     parameterization: str = "ntk",
 ) -> Maker:
     options = {"activation": activation.lower(), "parameterization": parameterization.lower()}
 
-    def make_model(width: int, key: Any) -> nn.MLP:
+    def make_model(width: int, depth: int, key: Any) -> nn.MLP:
         return nn.MLP(x.shape[1], y.shape[1], width, depth, key=key, **options)  # pyright: ignore[reportArgumentType]
 
-    return make_model, (
-        f"The model is an MLP with {x.shape[1]} inputs, {depth} hidden {activation} layer(s) and "
+    maker = make_model if by_depth else lambda width, key: make_model(width, depth, key)
+    layers = "varying" if by_depth else depth
+    return maker, (
+        f"The model is an MLP with {x.shape[1]} inputs, {layers} hidden {activation} layer(s) and "
         f"{y.shape[1]} output(s), in the {parameterization} parameterization."
     )
 
 
-def import_maker(name: str) -> Maker:
+def import_maker(name: str, by_depth: bool) -> Maker:
     """`name` is `module:function`, or `path/to/file.py:function`."""
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
@@ -46,15 +49,17 @@ def import_maker(name: str) -> Maker:
     except Exception as error:
         raise InputError(f"Cannot load --model {name}: {type(error).__name__}: {error}") from error
 
-    def make_model(width: int, key: Any) -> Any:
+    signature = "(width, depth, key)" if by_depth else "(width, key)"
+
+    def make_model(width: int, *others: Any) -> Any:
         try:
-            return function(width, key)
+            return function(width, *others)
         except jax.errors.JAXTypeError:
             # A sweep first asks for shapes alone, and copes with a function that cannot tell.
             raise
         except Exception as error:
             raise InputError(
-                f"--model {name} must be a function of (width, key), but at width {width} it "
+                f"--model {name} must be a function of {signature}, but at width {width} it "
                 f"raised {type(error).__name__}: {error}"
             ) from error
 

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,8 +25,13 @@ def ntk(
         str | None,
         typer.Option(metavar="MODULE:FUNCTION", help="Your own make_model(width, key)."),
     ] = None,
-    against: Annotated[str, typer.Option(help="infinite_width, linearized or auto.")] = "auto",
-    seeds: Annotated[int, typer.Option(min=1, help="Runs at each width.")] = 8,
+    against: Annotated[str | None, typer.Option(help="infinite_width, linearized or auto.")] = None,
+    axis: Annotated[
+        str | None, typer.Option("--map", help="Map width against learning-rate, depth or scale.")
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="Runs at each width. [default: 8; 3 for a map]")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, help="Steps per run. [default: from the spectrum]")
     ] = None,
@@ -48,6 +53,7 @@ def ntk(
     """At which width does the infinite-width kernel predict training, and why not before?"""
     if widths is None:
         widths = "32,64,128,256,512,1024" if file else "32,128,512,2048"
+        widths = "16,64,256" if axis else widths
     listed = _parse_widths(widths)
     given = {"depth": depth, "activation": activation, "parameterization": parameterization}
     architecture = {name: value for name, value in given.items() if value is not None}
@@ -56,33 +62,44 @@ def ntk(
 
     import jax
 
+    from .. import ntk as topic
     from .._training import PlainDescent
-    from .._validation import positive
-    from ..ntk import sweep
+    from .._validation import one_of, positive
     from ..ntk.examples import smooth_regression
     from ._examples import load_examples, prepare
     from ._models import built_in_mlp, import_maker
 
-    optimizer = None
-    if learning_rate is not None:
-        optimizer = PlainDescent(positive("--learning-rate", learning_rate))
+    axis = axis and one_of(
+        "--map", axis.lower().replace("_", "-"), ("learning-rate", "depth", "scale")
+    )
+    if axis and {"learning-rate": learning_rate, "depth": depth}.get(axis) is not None:
+        raise InputError(f"--map {axis} varies it, so leave out --{axis}.")
+    rate = None if learning_rate is None else positive("--learning-rate", learning_rate)
     data = load_examples(file, target, classes, decimal, smooth_regression)
     x, y, notes = prepare(data, examples, seed, standardize=standardize, flatten=not model)
-    make_model, note = import_maker(model) if model else built_in_mlp(x, y, **architecture)
+    by_depth = axis == "depth"
+    make_model, note = (
+        import_maker(model, by_depth) if model else built_in_mlp(x, y, by_depth, **architecture)
+    )
+    shared: dict[str, Any] = {
+        "widths": listed,
+        "steps": steps,
+        "key": jax.random.key(seed),
+        "tolerance": tolerance,
+    }
+    if against is not None:
+        shared["against"] = against.lower().replace("-", "_")
     with progress_bar("Training") as progress:
-        report = sweep(
-            make_model,
-            x,
-            y,
-            widths=listed,
-            seeds=seeds,
-            against=against.lower().replace("-", "_"),
-            optimizer=optimizer,
-            steps=steps,
-            key=jax.random.key(seed),
-            tolerance=tolerance,
-            progress=progress,
-        )
+        if axis:
+            run = getattr(topic, f"map_{axis.replace('-', '_')}")
+            report = run(
+                make_model, x, y, seeds=seeds or 3, learning_rate=rate, progress=progress, **shared
+            )
+        else:
+            optimizer = None if rate is None else PlainDescent(rate)
+            report = topic.sweep(
+                make_model, x, y, seeds=seeds or 8, optimizer=optimizer, progress=progress, **shared
+            )
     show(report.with_notes([*notes, note]), as_json=as_json, out=out, strict=strict)
 
 

@@ -70,7 +70,7 @@ def check(
         "stable_step": stable_step(details),
         "precision": precision(details, tolerance),
         **budget_conditions(
-            details.against, details.budget, details.error, details.rounding or 0, tolerance
+            details, details.budget, details.error, details.rounding or 0, tolerance
         ),
     }
     return Report.of(
@@ -84,7 +84,7 @@ def check(
         details=details,
         dtype=details.dtype,
         causes=CAUSES,
-        notes=remarks(problem.no_rule if against == "auto" else None, details),
+        notes=remarks(details),
     )
 
 
@@ -113,7 +113,11 @@ def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
     if run.diverged_at is not None:
         return "breaks", f"The run diverged at step {run.diverged_at}."
     if run.error is None:
-        why = " The residual cannot be learned with this kernel." if run.unlearnable > 0.5 else ""
+        why = (
+            " The residual cannot be learned with this kernel."
+            if (run.unlearnable or 0) > 0.5
+            else ""
+        )
         return "undecided", f"The prediction does not move, so there is nothing to compare.{why}"
     if math.isinf(run.error):
         return "breaks", "The prediction diverges, and the real run does not."
@@ -127,11 +131,16 @@ def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
     return ("holds" if run.error <= tolerance else "breaks"), f"{gap}."
 
 
-def remarks(no_rule: str | None, run: CheckDetails) -> list[str]:
+def remarks(run: CheckDetails) -> list[str]:
     notes = []
-    if no_rule:
-        notes.append(f"The model has no infinite-width kernel. {no_rule}")
-    if run.unlearnable > 1e-6:
+    if run.no_rule:
+        notes.append(f"The model has no infinite-width kernel. {run.no_rule}")
+    if run.off_law:
+        notes.append(
+            f"{run.off_law} The infinite-width kernel describes freshly drawn weights: for trained "
+            'or re-initialised ones, use `against="linearized"`.'
+        )
+    if run.unlearnable is not None and run.unlearnable > 1e-6:
         notes.append(
             f"{100 * run.unlearnable:.3g}% of the squared residual lies in the kernel's null "
             "space: that part of y cannot be learned while the kernel stays frozen."

@@ -76,19 +76,21 @@ def precision(run: CheckDetails, tolerance: float) -> Condition:
 
 
 def budget_conditions(
-    against: str,
+    run: CheckDetails,
     budget: Mapping[str, float],
     error: float | None,
     rounding: float,
     tolerance: float,
 ) -> dict[str, Condition]:
-    terms = list(TERMS) if against == "infinite_width" else ["kernel_drift"]
+    terms = list(TERMS) if run.against == "infinite_width" else ["kernel_drift"]
     if error is None:
         return {TERMS[term][0]: Condition.undecided("Nothing was compared.") for term in terms}
     largest = max(terms, key=lambda term: budget[term])
     conditions = {}
     for term in terms:
         (name, small, large), size = TERMS[term], budget[term]
+        if term == "initial_kernel" and run.off_law:
+            large = f'{run.off_law} No width mends that: use `against="linearized"`.'
         holds, message = (True, small) if size <= tolerance else (False, large)
         if holds and term == largest and error > tolerance:
             holds = False

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import math
@@ -8,25 +9,32 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree, Shaped
 
 from .._errors import InputError
-from .._precision import coarsest_dtype, on_device, to_float64
+from .._memory import require_memory
+from .._precision import coarsest_dtype, on_device
 from .._validation import examples, positive
 from ..report import AbstractDetails, Condition, Panel, Report, Table
 from . import _plots
 from ._empirical import kernel_of
+from ._layer_kernels import layer_kernels
 from ._network import Apply, Network
-from ._problem import input_dtype, require_room, widened
+from ._problem import Widened, input_dtype, require_model_room
+from ._results import layer_table
 
-_SHOWN_ENTRIES = 2000
+_SHOWN_ENTRIES, _LAYER_EXAMPLES = 2000, 128
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class DriftDetails(AbstractDetails):
-    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels."""
+    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels.
+
+    `layer_changes` has the first of these for each layer's own part of the kernel.
+    """
 
     kernel_change: float
     growth: float
     alignment: float
+    layer_changes: dict[str, float]
     _entries: Float[np.ndarray, "2 shown"]
 
     def panels(self) -> list[Panel]:
@@ -34,7 +42,7 @@ class DriftDetails(AbstractDetails):
 
     def tables(self) -> list[Table]:
         facts = {"growth ‖Θ₁‖/‖Θ₀‖": self.growth, "cosine between Θ₀ and Θ₁": self.alignment}
-        return [Table.of_facts("The kernels", facts)]
+        return [Table.of_facts("The kernels", facts), layer_table(self.layer_changes)]
 
 
 def relative_change(before: Any, after: Any) -> float:
@@ -44,6 +52,25 @@ def relative_change(before: Any, after: Any) -> float:
         return math.inf
     with np.errstate(all="ignore"):
         return float(np.linalg.norm(after - before) / np.linalg.norm(before))
+
+
+def spread_sample(x: Any, most: int) -> Any:
+    return (
+        x if len(x) <= most else np.asarray(x)[np.linspace(0, len(x) - 1, max(most, 1)).astype(int)]
+    )
+
+
+def layer_changes(precisely: Widened, before: Network, after: Network, x: Any) -> dict[str, float]:
+    """On a sample of the examples. A layer whose kernel is always zero has not changed."""
+
+    def in_order(network: Network, x: Any) -> collections.OrderedDict:
+        # JAX would sort a plain dict.
+        return collections.OrderedDict(layer_kernels(network, x))
+
+    sample = spread_sample(x, _LAYER_EXAMPLES)
+    first, last = (precisely(in_order, network, sample) for network in (before, after))
+    changes = {name: relative_change(first[name], last[name]) for name in first}
+    return {name: 0.0 if math.isnan(change) else change for name, change in changes.items()}
 
 
 def drift(
@@ -68,8 +95,13 @@ def drift(
             f"shapes {shapes[0]} and {shapes[1]}."
         )
     inputs = on_device(examples("x", x), input_dtype(networks[0]))
-    require_room(networks[0], len(inputs) * math.prod(networks[0].output_shape("x", inputs)))
-    first, last = (to_float64(widened(each, inputs)(kernel_of, each, inputs)) for each in networks)
+    rows = len(inputs) * math.prod(networks[0].output_shape("x", inputs))
+    require_memory(
+        40 * rows**2, f"Comparing kernels of {rows:,} rows", "Use fewer examples.", on_host=True
+    )
+    require_model_room(networks[0])
+    precisely = Widened.of(networks[0], inputs)
+    first, last = (precisely(kernel_of, network, inputs) for network in networks)
     if not np.isfinite(first).all():
         raise InputError("The kernel of `before` is not finite. Look for NaN in its parameters.")
 
@@ -79,6 +111,7 @@ def drift(
         growth, alignment = norms[1] / norms[0], np.vdot(first, last) / norms[0] / norms[1]
     shown = np.random.default_rng(0).integers(first.size, size=min(first.size, _SHOWN_ENTRIES))
     entries = np.stack([first.flat[shown], last.flat[shown]])
+    by_layer = layer_changes(precisely, networks[0], networks[1], inputs)
     if math.isnan(change):
         verdict, reason = "undecided", "The kernel is zero at both checkpoints."
     elif not np.isfinite(last).all():
@@ -103,6 +136,6 @@ def drift(
         error=None if math.isnan(change) else change,
         tolerance=tolerance,
         conditions={"constant_kernel": constant},
-        details=DriftDetails(change, float(growth), float(alignment), entries),
+        details=DriftDetails(change, float(growth), float(alignment), by_layer, entries),
         dtype=coarsest_dtype(networks[0].parameters),
     )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._errors import InputError
 from .._precision import AnyArray
 from .._validation import count
+from ._operators import AbstractOperator
 
 Loss = Callable[[Array, Array], Float[Array, ""]]
 Outputs = Float[Array, "examples *outputs"]
@@ -122,7 +123,7 @@ def squared_scale(objective: Objective, f0: np.ndarray) -> float | None:
     return scale if is_squared else None
 
 
-def sharpness(objective: Objective, kernel: Any, f0: np.ndarray) -> float:
+def sharpness(objective: Objective, kernel: AbstractOperator, f0: np.ndarray) -> float:
     """λmax(ΘH) at the start, H the loss's Hessian in the outputs; the mean over a few batches."""
     batches = 1 if objective.batch_size is None else _SAMPLED_BATCHES
     start = np.random.default_rng(0).normal(size=f0.shape)
@@ -132,14 +133,14 @@ def sharpness(objective: Objective, kernel: Any, f0: np.ndarray) -> float:
 
 @eqx.filter_jit
 def _power_iteration(
-    objective: Objective, kernel: Array, f0: AnyArray, start: AnyArray, steps: AnyArray
+    objective: Objective, kernel: AbstractOperator, f0: AnyArray, start: AnyArray, steps: AnyArray
 ) -> Array:
     def top_value(step: Array) -> Array:
         _, curve = jax.linearize(jax.grad(lambda f: objective.at_step(f, step)), f0)
 
         def iterate(_: Array, vector: Array) -> Array:
             unit = vector / jnp.maximum(jnp.linalg.norm(vector), jnp.finfo(vector.dtype).tiny)
-            return (kernel @ curve(unit).reshape(len(kernel), -1)).reshape(f0.shape)
+            return kernel(curve(unit).ravel())[: f0.size].reshape(f0.shape)
 
         return jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_ITERATIONS, iterate, start))
 

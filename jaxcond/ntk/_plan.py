@@ -9,9 +9,10 @@ from .._errors import InputError
 from .._precision import float64_scope, to_numpy
 from .._training import Optimizer, PlainDescent, checked_optimizer
 from .._validation import count
+from ._frozen import Frozen
 from ._objective import sharpness, squared_scale, starting_gradient
 from ._optimizer import LinearPart, Response
-from ._problem import Frozen, Problem
+from ._problem import Problem
 
 # η·λmax. Steps then leave the flow by under 2% of the movement along the top direction.
 _SMALL_STEP = 0.1
@@ -41,7 +42,7 @@ class Plan:
                 "The gradient of `loss` is not finite before training. "
                 "Check that labels lie in 0 … outputs − 1."
             )
-        top = float(np.asarray(problem.reference.spectrum.values)[-1])
+        top = problem.reference.top
         # A loss with no curvature, such as Σ|f − y|, is scaled by its slope.
         slope = float(np.abs(gradient).max() / max(np.abs(f0).max(), 1))
         stiffness = curvature(problem, problem.reference, scale) or top * slope or 1.0
@@ -51,7 +52,9 @@ class Plan:
         if steps is None:
             response = Response.of(linear, _MOST_STEPS)
             pace = np.inf if response is None else response.steady_rate * stiffness
-            residuals = [gradient] if scale is None else [gradient, np.asarray(problem.objective.y)]
+            residuals = (
+                [gradient] if scale is None else [np.asarray(problem.objective.y), problem.residual]
+            )
             steps = max(_steps_to_learn(problem.reference, part, pace) for part in residuals)
         return Plan(optimizer, steps, scale, Response.of(linear, steps))
 
@@ -59,20 +62,24 @@ class Plan:
 def curvature(problem: Problem, kernel: Frozen, loss_scale: float | None) -> float:
     """The largest eigenvalue that a step meets at the start, the loss's scale included."""
     if loss_scale is not None and problem.objective.batch_size is None:
-        return loss_scale * float(np.asarray(kernel.spectrum.values)[-1])
+        return loss_scale * kernel.top
     f0 = problem.f0
     with float64_scope():
-        return sharpness(problem.precise_objective, kernel.train, f0)
+        return sharpness(problem.precise_objective, kernel.operator, f0)
 
 
 def _steps_to_learn(kernel: Frozen, residual: np.ndarray, pace: float) -> int:
     """`pace` is the top direction's rate of decay per step."""
-    spectrum = to_numpy(kernel.spectrum)
-    learnable = spectrum.values > 0
-    if not (learnable.any() and 0 < pace < np.inf):
+    if not (kernel.top > 0 and 0 < pace < np.inf):
         return _FEWEST_STEPS
+
+    def remaining(values: np.ndarray) -> np.ndarray:
+        return np.expm1(-_MOST_STEPS * pace / kernel.top * values[None])
+
+    spectrum = to_numpy(kernel.modes(residual, remaining, accuracy=0.02).spectrum)
+    learnable = spectrum.values > 0
     energy = np.sum(spectrum.coordinates(residual) ** 2, axis=1)[learnable]
-    rates = pace * spectrum.values[learnable] / spectrum.values[-1]
+    rates = pace * spectrum.values[learnable] / kernel.top
     for steps in range(_FEWEST_STEPS, _MOST_STEPS, 50):
         if energy @ np.exp(-2 * steps * rates) <= (1 - _SHARE_TO_LEARN) * energy.sum():
             return steps

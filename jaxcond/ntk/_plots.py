@@ -1,12 +1,13 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..report import draw_agreement
+from ..report import as_label, draw_agreement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from ._map_results import MapDetails
     from ._results import CheckDetails, Directions
     from ._sweep_results import SweepDetails
 
@@ -15,6 +16,12 @@ _COLOURS = {
     "initial_kernel": "tab:blue",
     "step_size": "tab:green",
     "kernel_drift": "tab:orange",
+}
+_PHASE_COLOURS = {
+    "lazy": "#9ecae1",
+    "drifting": "#fee391",
+    "catapult": "#fd8d3c",
+    "diverged": "#737373",
 }
 _SHARE = "share of the predicted movement"
 
@@ -106,3 +113,72 @@ def budget(sweep: "SweepDetails", axes: "Axes") -> None:
             axes.plot(sweep.widths, means, "o-", color=_COLOURS[name], label=name + slope)
     axes.set_title("The error budget")
     _width_axis(axes, sweep)
+
+
+def _edges(centres: np.ndarray) -> np.ndarray:
+    """Cell boundaries for a logarithmic axis."""
+    logs = np.log(centres)
+    ends = 2 * logs[[0, -1]] - logs[[1, -2]] if len(logs) > 1 else logs + np.array([-1, 1])
+    padded = np.concatenate([ends[:1], logs, ends[1:]])
+    return np.exp((padded[1:] + padded[:-1]) / 2)
+
+
+def _cells(found: "MapDetails", axes: "Axes", values: Any, title: str, **style: Any) -> Any:
+    mesh = axes.pcolormesh(_edges(found.widths), _edges(found.values), values, **style)
+    axes.set(title=title, xlabel="width", ylabel=found.axis, xscale="log", yscale="log")
+    axes.set_xticks(found.widths, map(str, found.widths))
+    axes.set_yticks(found.values, [f"{value:.2g}" for value in found.values])
+    axes.minorticks_off()
+    if found.axis == "learning rate":
+        limits = axes.get_ylim()
+        axes.plot(found.widths, found.critical_rates[0], "o--", color="black", label="2/λmax")
+        axes.set_ylim(limits)
+        axes.legend(loc="lower right", fontsize="small")
+    return mesh
+
+
+def phases(found: "MapDetails", axes: "Axes") -> None:
+    from matplotlib.colors import ListedColormap
+
+    names = list(_PHASE_COLOURS)
+    codes = [[names.index(phase) for phase in row] for row in found.phases]
+    style = {"cmap": ListedColormap(list(_PHASE_COLOURS.values())), "vmin": -0.5, "vmax": 3.5}
+    mesh = _cells(found, axes, codes, "Phases", edgecolors="white", **style)
+    axes.figure.colorbar(mesh, ax=axes).set_ticks(range(len(names)), labels=names)
+
+
+def error_map(found: "MapDetails", axes: "Axes") -> None:
+    from matplotlib.colors import LogNorm
+
+    norm = LogNorm(found.tolerance / 30, found.tolerance * 30, clip=True)
+    title = "Typical error: blue within the tolerance"
+    mesh = _cells(found, axes, found.errors.clip(1e-30, 1e30), title, cmap="RdBu_r", norm=norm)
+    axes.figure.colorbar(mesh, ax=axes, label=_SHARE)
+
+
+def layer_map(found: "MapDetails", axes: "Axes") -> None:
+    lines = {name: grid[:, -1] for name, grid in found.layer_changes.items()}
+    _by_layer(axes, found.values, lines)
+    axes.set(title=f"Each layer's kernel, at width {found.widths[-1]}", xlabel=found.axis)
+
+
+def layers(sweep: "SweepDetails", axes: "Axes") -> None:
+    lines = {
+        name: np.exp(np.log(_drawable(grid)).mean(axis=1))
+        for name, grid in sweep.layer_changes.items()
+    }
+    _by_layer(axes, sweep.widths, lines)
+    axes.set(title="Each layer's kernel", xlabel="width")
+
+
+def _by_layer(axes: "Axes", places: np.ndarray, lines: dict[str, np.ndarray]) -> None:
+    largest = sorted(lines, key=lambda name: -np.nan_to_num(_drawable(lines[name])).max())[:10]
+    for name in filter(largest.__contains__, lines):
+        axes.plot(places, _drawable(lines[name]), "o-", label=as_label(name))
+    _log_scale(axes)
+    axes.set(xscale="log", ylabel="‖Θ_end − Θ₀‖/‖Θ₀‖")
+    axes.set_xticks(places, [f"{place:.4g}" if place >= 1 else f"{place:.2g}" for place in places])
+    axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    axes.tick_params(axis="x", labelsize="small")
+    if axes.lines:
+        axes.legend(frameon=False, fontsize="small")

@@ -20,79 +20,74 @@ from .._precision import (
     full_products,
     on_device,
     to_float64,
-    to_numpy,
 )
 from .._validation import examples, one_of, random_key
 from ._analytic import analytic, missing_rule
 from ._empirical import kernel_of
+from ._frozen import Frozen
 from ._network import Apply, Network
 from ._objective import Loss, Objective
-from ._spectrum import Spectrum
+from ._operators import (
+    Batched,
+    DenseOperator,
+    LimitOperator,
+    NetworkOperator,
+    activations_per_example,
+)
 
-# The kernel, its eigenvectors, the solver's workspace, and the kernel after training.
-_KERNEL_COPIES = 6
+# Up to this many rows a kernel is a matrix with all its modes; beyond, it is only a product.
+DENSE_ROWS = 2048
+_MOST_LIMIT_EXAMPLES = 100_000
+# Numbers kept for each output: stored steps of several trajectories, and a Krylov basis.
+_NUMBERS_PER_ROW = 700
 
 
 @final
-class Frozen(eqx.Module):
-    """A kernel on the training inputs, its rows for the test inputs, and its eigenpairs."""
+@dataclasses.dataclass(frozen=True)
+class Widened:
+    """Calls functions of a network in float64, or in its own dtype if it insists on that."""
 
-    train: Float[Array, "rows rows"]
-    test: Float[Array, "test_rows rows"]
-    spectrum: Spectrum
+    is_float64: bool
 
+    @staticmethod
+    def of(network: Network, x: Any) -> "Widened":
+        try:
+            with float64_scope():
+                to_float64(network).output_shape("x", to_float64(x))
+        except InputError:
+            # For example, a recurrent state that is declared as float32.
+            return Widened(False)
+        return Widened(True)
 
-_decompose = jax.jit(Spectrum.of)
-
-
-def _frozen(kernel: Callable[[Any, Any], Any], x: Any, x_test: Any) -> Frozen:
-    train = kernel(x, None)
-    test = np.zeros((0, len(train))) if x_test is None else kernel(x_test, x)
-    if not np.isfinite(train).all():
-        raise InputError(
-            "The kernel is not finite: the model's gradient is NaN or infinite on some example."
-        )
-    with float64_scope():
-        return Frozen(jax.device_put(train), jax.device_put(test), _decompose(train))
-
-
-def widened(network: Network, x: Any) -> Callable[..., Any]:
-    """A way to call functions of this network in float64, or in its own dtype if it insists."""
-
-    def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
+    def convert(self, tree: Any) -> Any:
+        if not self.is_float64:
+            return on_device(tree)
         with float64_scope():
-            return to_numpy(function(*to_float64(arguments)))
+            return on_device(tree, np.float64)
 
-    def in_own_dtype(function: Callable[..., Any], *arguments: Any) -> Any:
-        with full_products():
-            return to_float64(function(*on_device(arguments)))
-
-    try:
-        with float64_scope():
-            to_float64(network).output_shape("x", to_float64(x))
-    except InputError:
-        # For example, a recurrent state that is declared as float32.
-        return in_own_dtype
-    return in_float64
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        converted = self.convert(arguments)
+        with float64_scope() if self.is_float64 else full_products():
+            return to_float64(function(*converted))
 
 
-@eqx.filter_jit
-def _outputs(network: Network, x: Array) -> Array:
-    return jax.vmap(network)(x)
+_outputs = eqx.filter_jit(Batched.outputs)
 
 
 def input_dtype(network: Network) -> Any:
     return min((leaf.dtype for leaf in jax.tree.leaves(network.parameters)), key=epsilon)
 
 
-def require_room(network: Network, rows: int, test_rows: int = 0) -> None:
-    require_memory(
-        8 * rows * (_KERNEL_COPIES * rows + 2 * test_rows),
-        f"Comparing kernels with {rows:,} rows (examples × outputs)",
-        "Use fewer examples (`--examples` in the command).",
-        on_host=True,
-    )
+def _require_room(network: Network, x: Any, examples: int, outputs: int) -> None:
     require_model_room(network)
+    if examples * outputs > DENSE_ROWS:
+        # About half of a forward pass is kept for the backward one.
+        activations = activations_per_example(network, x) * input_dtype(network).itemsize / 2
+        require_memory(
+            examples * (8 * _NUMBERS_PER_ROW * outputs + activations),
+            f"Checking {examples:,} examples",
+            "Use fewer examples (`--examples` in the command).",
+        )
 
 
 def require_model_room(model: PyTree) -> None:
@@ -110,7 +105,7 @@ def require_model_room(model: PyTree) -> None:
 class Problem:
     """The network, inputs and objective are as the real run has them. The rest is float64.
 
-    `no_rule` says why the model has no infinite-width kernel, and is `None` if it has one.
+    `no_rule` says why `against="auto"` found no infinite-width kernel.
     """
 
     network: Network
@@ -129,12 +124,12 @@ class Problem:
         y: Any,
         *,
         against: str,
-        loss: Loss | None,
-        batch_size: int | None,
-        x_test: Any,
         key: PRNGKeyArray | None,
         trainable: PyTree | None,
         apply: Apply | None,
+        loss: Loss | None = None,
+        batch_size: int | None = None,
+        x_test: Any = None,
     ) -> "Problem":
         one_of("against", against, ("auto", "infinite_width", "linearized"))
         network = on_device(Network.of(model, trainable, apply))
@@ -150,7 +145,7 @@ class Problem:
                 )
         outputs = jax.ShapeDtypeStruct((len(x), *shape), dtype)
         tests = 0 if x_test is None else len(x_test)
-        require_room(network, outputs.size, tests * math.prod(shape))
+        _require_room(network, x, len(x) + tests, math.prod(shape))
         key = jax.random.key(0) if key is None else random_key(key)
         targets = on_device(y, jnp.promote_types(dtype, jnp.float32))
         objective = Objective.of(loss, targets, outputs, batch_size, key)
@@ -163,58 +158,100 @@ class Problem:
             )
         if against == "auto":
             against = "linearized" if no_rule else "infinite_width"
+        else:
+            no_rule = None
+        if against == "infinite_width" and len(x) + tests > _MOST_LIMIT_EXAMPLES:
+            raise InputError(
+                f"The infinite-width kernel of {len(x) + tests:,} examples is "
+                f"{8e-9 * (len(x) + tests) ** 2:,.0f} GB to compute for every product. Use fewer "
+                f'examples (at most {_MOST_LIMIT_EXAMPLES:,}), or `against="linearized"`.'
+            )
         shown = y.shape[1:] if y.size == outputs.size else shape
         return Problem(network, x, x_test, objective, against, no_rule, trainable, shown)
 
-    @functools.cached_property
-    def precisely(self) -> Callable[..., Any]:
-        return widened(self.network, self.x)
+    def with_output_scale(self, scale: float) -> "Problem":
+        """Fitting α·(f − f(0)) to y, with the rate over α², is fitting f to f(0) + y/α."""
+        y = self.objective.y
+        targets = on_device(self.f0 + np.asarray(y, np.float64) / scale, y.dtype)
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, y=targets))
+
+    @property
+    def model(self) -> PyTree:
+        return eqx.combine(self.network.parameters, self.network.rest)
 
     @functools.cached_property
-    def f0(self) -> Float[np.ndarray, "examples *outputs"]:
-        return self._start_at("x", self.x)
+    def precisely(self) -> Widened:
+        return Widened.of(self.network, self.x)
 
     @functools.cached_property
-    def start(self) -> Float[np.ndarray, " rows"]:
-        """The initial outputs on the training inputs and then on the test inputs."""
-        if self.x_test is None:
-            return self.f0.ravel()
-        return np.concatenate([self.f0, self._start_at("x_test", self.x_test)], axis=None)
+    def all_inputs(self) -> Any:
+        """The training inputs and then the test inputs."""
+        return self.x if self.x_test is None else np.concatenate([self.x, self.x_test])
 
-    def _start_at(self, name: str, x: Array) -> np.ndarray:
-        outputs = to_float64(self.precisely(_outputs, self.network, x))
+    @functools.cached_property
+    def _all_outputs(self) -> Float[np.ndarray, "all_examples *outputs"]:
+        outputs = self.precisely(_outputs, Batched(self.network, self.all_inputs))
         if not np.isfinite(outputs).all():
-            example = np.argwhere(~np.isfinite(outputs))[0, 0]
+            row = np.argwhere(~np.isfinite(outputs))[0, 0]
+            example = f"x[{row}]" if row < len(self.x) else f"x_test[{row - len(self.x)}]"
             raise InputError(
-                f"Before training, the model's output on `{name}[{example}]` is not finite. "
+                f"Before training, the model's output on `{example}` is not finite. "
                 "Look for NaN in its parameters, or scale the inputs."
             )
         return outputs
+
+    @property
+    def f0(self) -> Float[np.ndarray, "examples *outputs"]:
+        return self._all_outputs[: len(self.x)]
+
+    @property
+    def start(self) -> Float[np.ndarray, " all_rows"]:
+        """The initial outputs on the training inputs and then on the test inputs."""
+        return self._all_outputs.ravel()
+
+    @functools.cached_property
+    def residual(self) -> Float[np.ndarray, " rows"]:
+        """y − f(0), for a squared loss."""
+        return np.asarray(self.objective.y, np.float64).ravel() - self.f0.ravel()
 
     @functools.cached_property
     def precise_objective(self) -> Objective:
         with float64_scope():
             return on_device(to_float64(self.objective))
 
-    def kernel_at(self, parameters: PyTree, x1: Any, x2: Any = None) -> np.ndarray:
-        return to_float64(self.precisely(kernel_of, self.network.at(parameters), x1, x2))
+    def _dense(self, kernel: Callable[[Any, Any], np.ndarray]) -> Frozen:
+        blocks = [kernel(self.x, None)] + (
+            [] if self.x_test is None else [kernel(self.x_test, self.x)]
+        )
+        return Frozen(DenseOperator(np.vstack(blocks)), self.f0.size)
+
+    def _fits_densely(self, per_example: int) -> bool:
+        return (
+            len(self.x) * per_example <= DENSE_ROWS
+            and len(self.all_inputs) * per_example <= 8 * DENSE_ROWS
+        )
 
     @functools.cached_property
     def own(self) -> Frozen:
-        kernel = functools.partial(self.kernel_at, self.network.parameters)
-        return _frozen(kernel, self.x, self.x_test)
+        if self._fits_densely(self.f0[0].size):
+            return self._dense(functools.partial(self.precisely, kernel_of, self.network))
+        batched = self.precisely.convert(Batched(self.network, self.all_inputs))
+        return Frozen(NetworkOperator(batched), self.f0.size)
 
     @functools.cached_property
     def reference(self) -> Frozen:
         """The kernel from which the prediction is made."""
         if self.against == "linearized":
             return self.own
-        model = eqx.combine(self.network.parameters, self.network.rest)
 
         def kernel(x1: Any, x2: Any) -> np.ndarray:
-            with float64_scope():
-                return np.asarray(
-                    analytic(model, *to_float64((x1, x2)), trainable=self.trainable).ntk
-                )
+            return np.asarray(
+                analytic(self.model, *to_float64((x1, x2)), trainable=self.trainable).ntk
+            )
 
-        return _frozen(kernel, self.x, self.x_test)
+        outputs, inputs = self.f0[0].size, np.asarray(self.all_inputs, np.float64)
+        with float64_scope():
+            if self._fits_densely(1):
+                return self._dense(kernel)
+            operator = LimitOperator(self.model, self.trainable, jax.device_put(inputs), outputs)
+            return Frozen(operator.with_tiles(), self.f0.size)

@@ -11,6 +11,13 @@ from ..report import AbstractDetails, Panel, Table
 from . import _plots
 
 
+def layer_table(changes: dict[str, float]) -> Table:
+    largest = sorted(changes, key=changes.__getitem__, reverse=True)[:10]
+    return Table.of_facts(
+        "Kernel change by layer, largest first", {name: changes[name] for name in largest}
+    )
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class Directions:
@@ -29,8 +36,10 @@ class CheckDetails(AbstractDetails):
     - `budget`: the sizes of `initial_kernel`, `step_size` and `kernel_drift`; `gaps` has them at
       the stored steps, and `finite_width` is the size of the first and the last together.
     - `learned`: the share of the initial loss that training removed.
-    - `unlearnable`: the share of the squared residual in the kernel's null space.
-    - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm.
+    - `unlearnable`: the share of the squared residual in the kernel's null space. Like
+      `condition_number`, it is `None` for a kernel too large to diagonalise.
+    - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm; `layer_changes`, by layer.
+    - `no_rule` and `off_law`: why the model has no limit, or its weights are not a fresh draw.
     - `curvature`: λmax of the network's own kernel, times the loss's curvature.
     - `loss_scale`: c in c·½·Σ(f − y)², or `None` for another loss.
     - `nonlinearity`: the optimizer's largest departure from a linear one, at most 1.
@@ -46,9 +55,12 @@ class CheckDetails(AbstractDetails):
     test_outputs: Float[np.ndarray, "stored tests *outputs"] | None
     losses: Float[np.ndarray, " stored"]
     learned: float | None
-    unlearnable: float
-    condition_number: float
+    unlearnable: float | None
+    condition_number: float | None
     kernel_change: float
+    layer_changes: dict[str, float]
+    no_rule: str | None
+    off_law: str | None
     diverged_at: int | None
     has_flow: bool
     loss_scale: float | None
@@ -66,6 +78,13 @@ class CheckDetails(AbstractDetails):
     gaps: dict[str, Float[np.ndarray, " stored"]] = dataclasses.field(default_factory=dict)
     rounding: float | None = None
     directions: Directions | None = None
+
+    def without_outputs(self) -> "CheckDetails":
+        """With no rows in the large arrays."""
+        names = ("outputs", "predicted", "test_outputs", "test_predicted")
+        arrays = {name: getattr(self, name) for name in names}
+        emptied = {name: rows[:0].copy() for name, rows in arrays.items() if rows is not None}
+        return dataclasses.replace(self, **emptied)
 
     def panels(self) -> list[Panel]:
         panels = [functools.partial(_plots.losses, self)]
@@ -89,4 +108,6 @@ class CheckDetails(AbstractDetails):
         }
 
     def tables(self) -> list[Table]:
-        return [Table.of_facts("The run", self.facts())]
+        return [Table.of_facts("The run", self.facts())] + [layer_table(self.layer_changes)] * bool(
+            self.layer_changes
+        )

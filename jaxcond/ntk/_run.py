@@ -5,21 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import equinox as eqx
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from .._precision import coarsest_dtype, epsilon, float64_scope, to_numpy
+from .._precision import coarsest_dtype, epsilon
 from .._training import PlainDescent, Progress, Recorder, chunk_length, log_spaced
-from ._drift import relative_change
-from ._objective import Objective
 from ._optimizer import LinearPart, Watched, WatchedState
+from ._outcome import directions, outcome
 from ._plan import Plan, curvature
 from ._problem import Problem
-from ._results import CheckDetails, Directions
+from ._results import CheckDetails
 from ._rounding import rounding_gap
-from ._spectrum import Spectrum
 from ._trajectories import Stretch, closed_form, real_run, recursion
 
 # Each gap is one trajectory minus another.
@@ -28,7 +24,6 @@ _GAPS = {
     "step_size": ("own_steps", "own_flow"),
     "kernel_drift": ("real", "own_steps"),
 }
-_SHOWN_DIRECTIONS = 6
 
 
 def linearity_threshold(dtype: Any) -> float:
@@ -79,7 +74,7 @@ def run(problem: Problem, plan: Plan, progress: Progress | None = None) -> Check
         dtype=np.dtype(dtype).name,
         steps=steps,
         **_split(problem, "outputs", outputs),
-        **_outcome(problem, outputs, parameters if diverged_at is None else None),
+        **outcome(problem, outputs, parameters if diverged_at is None else None),
         diverged_at=diverged_at,
         has_flow=has_flow,
         loss_scale=plan.loss_scale,
@@ -96,7 +91,7 @@ def run(problem: Problem, plan: Plan, progress: Progress | None = None) -> Check
         **_relative(problem, recorder, stored["sizes"], rounding[0]),
         learning_rate=response.learning_rate,
         stability_limit=response.stability_limit,
-        directions=_directions(problem, plan, outputs, predicted),
+        directions=directions(problem, plan, has_flow, outputs, predicted),
     )
 
 
@@ -176,57 +171,3 @@ def _split(problem: Problem, name: str, rows: Float[np.ndarray, "steps rows"]) -
     shaped = rows.reshape(len(rows), -1, *problem.shown_shape)
     train, test = np.split(shaped, [len(problem.x)], axis=1)
     return {name: train, f"test_{name}": None if problem.x_test is None else test}
-
-
-@eqx.filter_jit
-def _loss(objective: Objective, f: Array) -> Array:
-    return objective.loss(f, objective.y)
-
-
-def _outcome(problem: Problem, outputs: np.ndarray, parameters: Any) -> dict[str, Any]:
-    """What can be said of the run without a prediction. `parameters` is `None` if it diverged."""
-    f0, objective = problem.f0, problem.precise_objective
-    trained = outputs[:, : f0.size].reshape(len(outputs), *f0.shape)
-    spectrum = problem.reference.spectrum
-    with float64_scope():
-        losses = np.array([_loss(objective, f) for f in trained])
-        condition_number, unlearnable = _conditioning(spectrum, objective, f0)
-    change = math.inf
-    if parameters is not None:
-        change = relative_change(problem.own.train, problem.kernel_at(parameters, problem.x))
-    with np.errstate(invalid="ignore", over="ignore"):
-        learned = float(1 - losses[-1] / losses[0]) if losses[0] > 0 else None
-    return {
-        "losses": losses,
-        "learned": learned if parameters is not None else None,
-        "kernel_change": change,
-        "condition_number": float(condition_number),
-        "unlearnable": float(unlearnable),
-    }
-
-
-@eqx.filter_jit
-def _conditioning(spectrum: Spectrum, objective: Objective, f0: np.ndarray) -> tuple[Array, Array]:
-    gradient = jax.grad(objective.loss)(f0, objective.y)
-    return spectrum.condition_number(), spectrum.unlearnable(gradient)
-
-
-def _directions(
-    problem: Problem, plan: Plan, outputs: np.ndarray, predicted: np.ndarray
-) -> Directions | None:
-    """Residuals along the eigen-directions in which most is learned."""
-    if plan.loss_scale is None or not np.isfinite(predicted).all():
-        return None
-    spectrum, size = to_numpy(problem.reference.spectrum), problem.f0.size
-    y = np.asarray(problem.objective.y, np.float64).ravel()
-    start = spectrum.coordinates(problem.start[:size] - y)
-    with np.errstate(over="ignore", invalid="ignore"):
-        moved = np.linalg.norm(
-            spectrum.coordinates(predicted[-1, :size] - problem.start[:size]), axis=1
-        )
-        chosen = np.sort(np.argsort(-moved)[:_SHOWN_DIRECTIONS])[::-1]
-        chosen = chosen[np.any(start[chosen] != 0, axis=1) & (spectrum.values[chosen] > 0)]
-        weights = start[chosen] / np.sum(start[chosen] ** 2, axis=1, keepdims=True)
-        readers = np.einsum("rm,mc->rcm", spectrum.vectors[:, chosen], weights).reshape(size, -1)
-        remaining = [(rows[:, :size] - y[None]) @ readers for rows in (outputs, predicted)]
-    return Directions(np.asarray(spectrum.values)[chosen], *remaining)

@@ -1,14 +1,10 @@
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
-from .._errors import InputError
 from .._estimate import student_quantile
 from .._training import Optimizer, Progress
 from .._validation import count, positive, random_key
@@ -17,13 +13,9 @@ from ._check import claimed, judge, remarks
 from ._conditions import CAUSES, budget_conditions, linear_optimizer, precision, stable_step
 from ._network import Apply
 from ._objective import Loss
-from ._plan import Plan
-from ._problem import Problem, require_model_room
 from ._results import CheckDetails
-from ._run import run
+from ._study import MakeModel, Study, checked_counts
 from ._sweep_results import SweepDetails, typical
-
-MakeModel = Callable[[int, PRNGKeyArray], PyTree]
 
 
 def sweep(
@@ -55,100 +47,43 @@ def sweep(
     All runs take the same number of steps. The default learning rate is chosen once per width,
     and is the same for all widths that share an infinite-width kernel.
     """
-    widths = _checked_widths(widths)
+    widths = checked_counts("widths", widths)
     seeds, tolerance = count("seeds", seeds), positive("tolerance", tolerance)
     level = positive("level", level, below=0.5)
     key = jax.random.key(0) if key is None else random_key(key)
-    _require_room(make_model, widths[-1], key)
-
-    runs: dict[int, list[CheckDetails]] = {width: [] for width in widths}
-    no_rule = None
-    # The widest goes first: it is nearest to the limit, from which the run's length is chosen.
-    for width in reversed(widths):
-        plan = None
-        for seed in range(seeds):
-            model_key, batch_key = _keys(key, np.uint32(width), np.uint32(seed))
-            problem = Problem.of(
-                make_model(width, model_key),
-                x,
-                y,
-                against=against,
-                loss=loss,
-                batch_size=batch_size,
-                x_test=x_test,
-                key=batch_key,
-                trainable=trainable,
-                apply=apply,
-            )
-            plan = plan or Plan.of(problem, optimizer, steps)
-            steps, no_rule = plan.steps, problem.no_rule
-            done = sum(map(len, runs.values()))
-            relay = progress and functools.partial(_relay, progress, done, len(widths) * seeds)
-            result = run(problem, plan, relay)
-            runs[width].append(result if done == 0 else _without_outputs(result))
+    options = {"against": against, "loss": loss, "batch_size": batch_size, "x_test": x_test}
+    options |= {"trainable": trainable, "apply": apply}
+    runs = Study(make_model, x, y, options, optimizer, steps, key).measure(widths, seeds, progress)
 
     details = SweepDetails.of(widths, list(runs.values()), tolerance)
     widest = runs[widths[-1]]
-    error = typical(details.errors[-1])
-    error = None if math.isnan(error) else error
-    verdict, reason = _judge(details, widest, level)
+    verdict, reason = judge_seeds(widest, tolerance, level)
     return Report.of(
         topic="ntk",
         claim=f"At width {widths[-1]}, a typical training run "
         f"{claimed(details.example, tolerance)}.",
         verdict=verdict,
         reason=f"{reason} {_outlook(details)}".strip(),
-        error=error,
+        error=_typical_error(widest),
         tolerance=tolerance,
-        conditions=_conditions(details, widest, error),
+        conditions=conditions_at(widest, tolerance),
         details=details,
         dtype=details.example.dtype,
         causes=CAUSES,
-        notes=remarks(no_rule if against == "auto" else None, details.example),
+        notes=remarks(details.example),
     )
 
 
-def _checked_widths(widths: Iterable[int]) -> list[int]:
-    listed = list(widths) if isinstance(widths, Iterable) else []
-    if not listed:
-        raise InputError(f"`widths` must list one or more widths, not {widths!r}.")
-    return sorted({count("widths", width) for width in listed})
+def _typical_error(runs: Sequence[CheckDetails]) -> float | None:
+    error = typical(np.array([run.error for run in runs], np.float64))
+    return None if math.isnan(error) else error
 
 
-def _require_room(make_model: MakeModel, width: int, key: PRNGKeyArray) -> None:
-    if not callable(make_model) or isinstance(make_model, eqx.Module):
-        raise InputError("`make_model` must be a function of (width, key) that returns a model.")
-    try:
-        shapes = eqx.filter_eval_shape(make_model, width, key)
-    except jax.errors.JAXTypeError:
-        # It computes with concrete values, so its size is known only once it is built.
-        return
-    require_model_room(shapes)
-
-
-@jax.jit
-def _keys(key: PRNGKeyArray, width: ArrayLike, seed: ArrayLike) -> tuple[PRNGKeyArray, ...]:
-    return tuple(jax.random.split(jax.random.fold_in(jax.random.fold_in(key, width), seed)))
-
-
-def _relay(progress: Progress, done: int, runs: int, step: int, steps: int) -> None:
-    progress(done * steps + step, runs * steps)
-
-
-def _without_outputs(result: CheckDetails) -> CheckDetails:
-    """Only one run's outputs are shown, so memory need not grow with the others."""
-    names = ("outputs", "predicted", "test_outputs", "test_predicted")
-    arrays = {name: getattr(result, name) for name in names}
-    return dataclasses.replace(
-        result, **{name: rows[:0].copy() for name, rows in arrays.items() if rows is not None}
-    )
-
-
-def _judge(
-    details: SweepDetails, widest: Sequence[CheckDetails], level: float
+def judge_seeds(
+    runs: Sequence[CheckDetails], tolerance: float, level: float
 ) -> tuple[Verdict, str]:
-    errors, tolerance, seeds = details.errors[-1], details.tolerance, len(widest)
-    verdicts = [judge(result, tolerance) for result in widest]
+    errors, seeds = np.array([run.error for run in runs], np.float64), len(runs)
+    verdicts = [judge(result, tolerance) for result in runs]
     if np.isinf(errors).any():
         return "breaks", f"{np.isinf(errors).sum()} of {seeds} runs or their predictions diverged."
     for verdict in verdicts:
@@ -188,21 +123,20 @@ def _outlook(details: SweepDetails) -> str:
     )
 
 
-def _conditions(
-    details: SweepDetails, widest: Sequence[CheckDetails], error: float | None
-) -> dict[str, Condition]:
+def conditions_at(runs: Sequence[CheckDetails], tolerance: float) -> dict[str, Condition]:
     """The worst seed for the causes, and typical sizes for the budget."""
 
     def worst(measure: Callable[[CheckDetails], Condition]) -> Condition:
-        return max(map(measure, widest), key=lambda item: (item.holds is False, item.value or 0))
+        return max(map(measure, runs), key=lambda item: (item.holds is False, item.value or 0))
 
-    rounding = worst(lambda result: precision(result, details.tolerance))
-    budget = {name: typical(sizes[-1]) for name, sizes in details.budget.items()}
+    rounding = worst(lambda result: precision(result, tolerance))
+    budget = {
+        name: typical(np.array([run.budget.get(name) for run in runs], np.float64))
+        for name in runs[0].budget
+    }
     return {
         "linear_optimizer": worst(linear_optimizer),
         "stable_step": worst(stable_step),
         "precision": rounding,
-        **budget_conditions(
-            details.example.against, budget, error, rounding.value or 0, details.tolerance
-        ),
+        **budget_conditions(runs[0], budget, _typical_error(runs), rounding.value or 0, tolerance),
     }

@@ -40,6 +40,7 @@ class SweepDetails(AbstractDetails):
     errors: Grid
     budget: dict[str, Grid]
     kernel_changes: Grid
+    layer_changes: dict[str, Grid]
     learned: Grid
     slopes: dict[str, Estimate]
     tolerance: float
@@ -75,6 +76,10 @@ class SweepDetails(AbstractDetails):
             errors=errors,
             budget=budget,
             kernel_changes=grid(lambda run: run.kernel_change),
+            layer_changes={
+                name: grid(lambda run, name=name: run.layer_changes.get(name))
+                for name in runs[-1][0].layer_changes
+            },
             learned=grid(lambda run: run.learned),
             slopes={name: law.exponent for name, law in laws.items() if law is not None},
             tolerance=tolerance,
@@ -109,7 +114,7 @@ class SweepDetails(AbstractDetails):
         if not np.isfinite(self.errors).any():
             return self.example.panels()
         own = [functools.partial(plot, self) for plot in (_plots.errors, _plots.budget)]
-        return own + self.example.panels()[1:]
+        return own + [functools.partial(_plots.layers, self)] + self.example.panels()[1:]
 
     def tables(self) -> list[Table]:
         columns = {"error": self.errors, **self.budget}

@@ -11,9 +11,11 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._precision import float64_scope, to_numpy
 from .._training import Chunk, Optimizer, Step, descent_step, run_chunks
+from ._frozen import Frozen, Modes
 from ._network import Network
 from ._objective import Objective
-from ._problem import Frozen, Problem
+from ._operators import AbstractOperator
+from ._problem import Problem
 from ._spectrum import AbstractClock, Descent, Flow
 
 
@@ -53,23 +55,21 @@ def real_run(problem: Problem, optimizer: Optimizer, steps: int, length: int) ->
 
 @final
 class _FrozenRule(eqx.Module):
-    train: Array
-    test: Array
+    kernel: AbstractOperator
     f0: np.ndarray
     objective: Objective
 
     def __call__(self, dual: Array, state: None, step: Int[Array, ""]) -> Step:
-        columns = dual.reshape(len(self.train), -1)
-        moved = self.train @ columns
-        gradient = jax.grad(self.objective.at_step)(moved.reshape(self.f0.shape) + self.f0, step)
-        return Step(gradient.ravel(), jnp.concatenate([moved, self.test @ columns], axis=None))
+        moved = self.kernel(dual)
+        f = moved[: dual.size].reshape(self.f0.shape) + self.f0
+        return Step(jax.grad(self.objective.at_step)(f, step).ravel(), moved)
 
 
 def recursion(
     problem: Problem, kernel: Frozen, linear: Optimizer, steps: int, length: int
 ) -> Iterator[Stretch]:
     """Any loss and any linear optimizer: with θ − θ₀ = Jᵀα, the optimizer runs on α."""
-    rule = _FrozenRule(kernel.train, kernel.test, problem.f0, problem.precise_objective)
+    rule = _FrozenRule(kernel.operator, problem.f0, problem.precise_objective)
     chunks = run_chunks(rule, np.zeros(problem.f0.size), linear, steps, length=length)
     while True:
         # The scope must not stay open while the real run takes its turn.
@@ -80,26 +80,39 @@ def recursion(
         yield Stretch(chunk.records, np.asarray(chunk.parameters))
 
 
+def _clock(counts: np.ndarray, rate: float, flow: bool) -> AbstractClock:
+    counts = counts.astype(np.float64)
+    return Flow(rate * counts) if flow else Descent(counts, np.asarray(rate))
+
+
+def modes_for(problem: Problem, kernel: Frozen, rate: float, steps: int, *, flow: bool) -> Modes:
+    """Those that plain descent, or the flow, needs for this run."""
+    counts = np.unique([1, steps // 8 + 1, steps // 2 + 1, steps])[:, None]
+
+    def learned(values: np.ndarray) -> np.ndarray:
+        return 1 - (np.exp(-rate * values) if flow else 1 - rate * values) ** counts
+
+    return kernel.modes(problem.residual, learned)
+
+
 def closed_form(
     problem: Problem, kernel: Frozen, rate: float, steps: int, length: int, *, flow: bool
 ) -> Iterator[Stretch]:
     """Plain full-batch descent on a squared loss, or the flow at the same times."""
-    residual = np.asarray(problem.objective.y, np.float64).ravel() - problem.f0.ravel()
+    modes = modes_for(problem, kernel, rate, steps, flow=flow)
     for first in range(0, steps + 1, length):
         # Every stretch has one length, so that it compiles once.
-        counts = np.minimum(np.arange(first, first + length, dtype=np.float64), steps)
-        clock = Flow(rate * counts) if flow else Descent(counts, np.asarray(rate))
+        clock = _clock(np.minimum(np.arange(first, first + length), steps), rate, flow)
         with float64_scope():
-            movement, dual = to_numpy(_evolve(kernel, residual, clock))
+            movement, dual = to_numpy(_evolve(modes, problem.residual, clock))
         yield Stretch(movement[: steps + 1 - first], dual)
 
 
 @jax.jit
-def _evolve(kernel: Frozen, residual: Array, clock: AbstractClock) -> tuple[Array, Array]:
-    spectrum = kernel.spectrum
+def _evolve(modes: Modes, residual: Array, clock: AbstractClock) -> tuple[Array, Array]:
+    spectrum = modes.spectrum
     coordinates, factors = spectrum.coordinates(residual), clock.dual(spectrum.values)
-    parts = [spectrum.combine(clock.learned(spectrum.values), coordinates)]
-    if len(kernel.test):
-        parts.append(jnp.einsum("sr,trc->tsc", kernel.test, spectrum.combine(factors, coordinates)))
-    movement = jnp.concatenate(parts, axis=1).reshape(len(factors), -1)
+    train = spectrum.combine(clock.learned(spectrum.values), coordinates)
+    test = jnp.einsum("sm,tmc->tsc", modes.test, factors[:, :, None] * coordinates[None])
+    movement = jnp.concatenate([train, test], axis=1).reshape(len(factors), -1)
     return movement, spectrum.combine(factors[-1:], coordinates).ravel()

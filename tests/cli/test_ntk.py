@@ -77,3 +77,10 @@ def test_bad_input_gets_one_message(command, table, arguments, message):
     outcome = command(f"ntk {arguments}")
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err and len(outcome.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("axis", ["learning-rate", "scale"])
+def test_maps(command, axis):
+    details = command(f"ntk {QUICK} --map {axis} --json").report["details"]
+    assert np.shape(details["phases"]) == (len(details["values"]), 2)
+    assert "--depth" in command("ntk --map depth --depth 2").err

@@ -159,7 +159,8 @@ def cross_entropy(f, labels):
 )
 def test_a_linear_model_is_predicted_to_rounding(options):
     options = {"y": np.tile(Y, 3), "steps": 300} | options
-    report = ntk.check(eqx.nn.Linear(4, 3, key=KEY), X, x_test=X[:3] + 1, **options)
+    model = eqx.nn.Linear(4, 3, key=KEY)
+    report = ntk.check(model, X, against="linearized", x_test=X[:3] + 1, **options)
     report.assert_holds()
     assert report.error < 1e-4 and report.details.test_predicted.shape[1] == 3
     assert "linearisation" in report.claim

@@ -49,7 +49,7 @@ def test_width_for_inverts_error_at_until_the_step_size_floor(lazy):
 def test_the_report_saves_with_its_plots(lazy, tmp_path):
     lazy.save(tmp_path / "sweep.html")
     loaded = Report.load(tmp_path / "sweep.html")
-    assert len(loaded.images) == 4
+    assert len(loaded.images) == 5
     np.testing.assert_array_equal(loaded.details["errors"], lazy.details.errors)
 
 

@@ -1,0 +1,190 @@
+"""Where the prediction ends: width against the learning rate, the depth or the output's scale."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
+
+from .._errors import InputError
+from .._training import PlainDescent, Progress
+from .._validation import count, positive, random_key
+from ..report import Report
+from ._check import remarks
+from ._conditions import CAUSES
+from ._map_results import MapDetails
+from ._network import Apply
+from ._plan import Plan
+from ._study import MakeModel, Study, checked_counts, part_of
+from ._sweep import conditions_at, judge_seeds
+
+# Multiples of 2/λmax.
+_RATES = (0.13, 0.23, 0.42, 0.75, 1.35, 2.4, 4.3, 7.7, 14)
+_SCALES = (0.03, 0.1, 0.3, 1, 3, 10, 30)
+_DEPTHS = (1, 2, 4, 8)
+
+
+def map_learning_rate(
+    make_model: MakeModel,
+    x: Any,
+    y: Any,
+    *,
+    widths: Iterable[int],
+    rates: Iterable[float] | None = None,
+    **options: Any,
+) -> Report:
+    """Width × learning rate: lazy below 2/λmax, then the catapult, then divergence.
+
+    `rates` are for plain descent on ½·Σ(f − y)², and by default run from 0.13 to 14 times 2/λmax of
+    the widest network (Lewkowycz et al. 2020). `options` are those of `map_scale`.
+    """
+    study, rest = _study(
+        make_model, x, y, widths, **{"steps": None, "against": "linearized"} | options
+    )
+    if study.optimizer is not None:
+        raise InputError("This map sets the learning rate itself. Pass `rates` instead.")
+    if rates is None:
+        study.require_room(rest["widths"][-1])
+        top = study.problem(rest["widths"][-1], 0).reference.top or 1.0
+        rates = 2 / top * np.array(_RATES)
+    values = _sorted("rates", rates)
+    studies = [
+        dataclasses.replace(study, optimizer=PlainDescent(rate), steps=study.steps or 100)
+        for rate in values
+    ]
+    return _map("learning rate", values, studies, **rest)
+
+
+def map_depth(
+    make_model: Callable[[int, int, PRNGKeyArray], PyTree],
+    x: Any,
+    y: Any,
+    *,
+    widths: Iterable[int],
+    depths: Iterable[int] = _DEPTHS,
+    **options: Any,
+) -> Report:
+    """Width × depth, for `make_model(width, depth, key)`. `options` are those of `map_scale`."""
+    values = checked_counts("depths", depths)
+    study, rest = _study(make_model, x, y, widths, **options)
+
+    def at_depth(depth: int, width: int, key: PRNGKeyArray) -> PyTree:
+        return make_model(width, depth, key)
+
+    studies = [
+        dataclasses.replace(study, make_model=functools.partial(at_depth, depth))
+        for depth in values
+    ]
+    return _map("depth", values, studies, **rest)
+
+
+def map_scale(
+    make_model: MakeModel,
+    x: Any,
+    y: Any,
+    *,
+    widths: Iterable[int],
+    scales: Iterable[float] = _SCALES,
+    **options: Any,
+) -> Report:
+    """Width × α, training α·(f − f(0)) with the learning rate over α² (Chizat et al. 2019).
+
+    A large α is lazy at any width, and a small one learns features. `options` are `seeds` (3),
+    `learning_rate`, and `against`, `steps`, `key`, `tolerance`, `level`, `trainable`, `apply` and
+    `progress` as in `sweep`. Except for depth, `against` is `"linearized"` by default.
+    """
+    values = _sorted("scales", scales)
+    study, rest = _study(make_model, x, y, widths, **{"against": "linearized"} | options)
+    study.require_room(rest["widths"][-1])
+    # One length for all, since the frozen kernel's dynamics do not depend on α.
+    unit = dataclasses.replace(study, output_scale=1.0).problem(rest["widths"][-1], 0)
+    steps = Plan.of(unit, study.optimizer, study.steps).steps
+    studies = [dataclasses.replace(study, output_scale=scale, steps=steps) for scale in values]
+    return _map("output scale", values, studies, **rest)
+
+
+def _sorted(name: str, values: Iterable[float]) -> list[float]:
+    listed = sorted({positive(name, value) for value in np.ravel(list(values))})
+    if not listed:
+        raise InputError(f"`{name}` must list one or more numbers.")
+    return listed
+
+
+def _study(
+    make_model: Any,
+    x: Any,
+    y: Any,
+    widths: Iterable[int],
+    *,
+    seeds: int = 3,
+    learning_rate: float | None = None,
+    against: str = "auto",
+    steps: int | None = None,
+    key: PRNGKeyArray | None = None,
+    tolerance: float = 0.05,
+    level: float = 0.01,
+    trainable: PyTree | None = None,
+    apply: Apply | None = None,
+    progress: Progress | None = None,
+) -> tuple[Study, dict[str, Any]]:
+    optimizer = (
+        None if learning_rate is None else PlainDescent(positive("learning_rate", learning_rate))
+    )
+    options = {"against": against, "trainable": trainable, "apply": apply}
+    key = jax.random.key(0) if key is None else random_key(key)
+    return Study(make_model, x, y, options, optimizer, steps, key), {
+        "widths": checked_counts("widths", widths),
+        "seeds": count("seeds", seeds),
+        "tolerance": positive("tolerance", tolerance),
+        "level": positive("level", level, below=0.5),
+        "progress": progress,
+    }
+
+
+def _map(
+    axis: str,
+    values: Sequence[float],
+    studies: Sequence[Study],
+    widths: list[int],
+    seeds: int,
+    tolerance: float,
+    level: float,
+    progress: Progress | None,
+) -> Report:
+    rows = [
+        study.measure(widths, seeds, part_of(progress, index, len(studies)))
+        for index, study in enumerate(studies)
+    ]
+    details = MapDetails.of(axis, values, rows, tolerance)
+    cells = [cell for row in rows for cell in row.values()]
+    verdicts = [judge_seeds(cell, tolerance, level)[0] for cell in cells]
+    errors = np.nan_to_num(details.errors.ravel(), nan=-1, posinf=np.inf)
+    verdict = next(name for name in ("breaks", "undecided", "holds") if name in verdicts)
+    worst = max(range(len(cells)), key=lambda index: (verdicts[index] == verdict, errors[index]))
+    row, column = divmod(worst, len(widths))
+    example = cells[worst][0]
+    prediction = (
+        "its own linearisation"
+        if example.against == "linearized"
+        else "the infinite-width prediction"
+    )
+    return Report.of(
+        topic="ntk",
+        claim=f"At every width and {axis} of this map, a typical run follows {prediction}, to "
+        f"within "
+        f"{100 * tolerance:.3g}% of the predicted movement.",
+        verdict=verdict,
+        reason=f"It holds in {verdicts.count('holds')} of {len(cells)} cells, and breaks in "
+        f"{verdicts.count('breaks')}. The conditions are those of the worst cell: width "
+        f"{widths[column]}, {axis} {values[row]:.3g}.",
+        error=None if errors[worst] < 0 else errors[worst],
+        tolerance=tolerance,
+        conditions=conditions_at(cells[worst], tolerance),
+        details=details,
+        dtype=example.dtype,
+        causes=CAUSES,
+        notes=remarks(rows[0][widths[-1]][0]),
+    )
