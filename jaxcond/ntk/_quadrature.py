@@ -69,10 +69,12 @@ class NumericalRule(AbstractRule):
     kinks: tuple[float, ...] = eqx.field(static=True)
 
     def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
-        size = min(len(std), _EXAMPLES_AT_ONCE)
-        batches = jnp.pad(std, (0, -len(std) % size), mode="edge").reshape(-1, size)
+        size = min(std.size, _EXAMPLES_AT_ONCE)
+        batches = jnp.pad(std.ravel(), (0, -std.size % size), mode="edge").reshape(-1, size)
         squares, coefficients, tails = (
-            jnp.moveaxis(part, 0, -2).reshape(*part.shape[1:-1], -1)[..., : len(std)]
+            jnp.moveaxis(part, 0, -2)
+            .reshape(*part.shape[1:-1], -1)[..., : std.size]
+            .reshape(*part.shape[1:-1], *std.shape)
             for part in jax.lax.map(jax.checkpoint(self._expand), batches)
         )
         return root(squares), _Series(coefficients, tails, reciprocal(std))

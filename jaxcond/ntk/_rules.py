@@ -5,14 +5,18 @@ not N² times: `examples` once for all of them, then `pairs` on each tile of the
 """
 
 import abc
+import math
 from typing import NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from .._precision import epsilon
+from ..nn._layer_norm import VARIANCE_FLOOR
+
 Tile = Float[Array, "rows columns"]
-PerExample = Float[Array, " n"]
+PerExample = Float[Array, "*positions n"]
 
 
 class Pairs(NamedTuple):
@@ -56,6 +60,43 @@ def reciprocal(x: Array) -> Array:
     return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
 
 
+def gap_of(std1: Array, std2: Array, covariance: Array) -> Array:
+    """The gap by subtraction. What rounding alone could leave of a gap of 0 becomes 0."""
+    most = std1 * std2
+    gap = most - covariance
+    return jnp.where(gap < 4 * epsilon(gap.dtype) * most, 0, gap)
+
+
+def joined(first: Array, second: Array | float) -> tuple[Array, tuple[Array, Array]]:
+    """The deviation of a sum of two uncorrelated parts, and the parts as a unit vector."""
+    std = root(first**2 + second**2)
+    return std, (first * reciprocal(std), second * reciprocal(std))
+
+
+def turn(shares1: tuple[Array, Array], shares2: tuple[Array, Array]) -> Array:
+    """1 − cosine between two examples' unit vectors from `joined`. It adds to their gap."""
+    return ((shares1[0] - shares2[0]) ** 2 + (shares1[1] - shares2[1]) ** 2) / 2
+
+
+def cover(length: int, tile: int) -> tuple[int, list[int]]:
+    """The size and the starts of equal tiles over `length`. The last two may overlap."""
+    size = math.ceil(length / math.ceil(length / tile))
+    return size, [min(start, length - size) for start in range(0, length, size)]
+
+
+@final
+class LayerNormRule(AbstractRule):
+    """Many Gaussian channels have mean 0 and a fixed variance, so the layer only rescales."""
+
+    def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
+        scale = 1 / jnp.sqrt(std**2 + VARIANCE_FLOOR)
+        return std * scale, scale
+
+    def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
+        scale = one.extras * two.extras
+        return Pairs(scale * pairs.gap, scale * pairs.ntk)
+
+
 @final
 class DenseRule(AbstractRule):
     """K′ = weight_variance·K + bias_variance, Θ′ = weight_variance·Θ + weight_rate·K + bias_rate.
@@ -69,15 +110,12 @@ class DenseRule(AbstractRule):
     bias_rate: float
 
     def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
-        new_std = root(self.weight_variance * std**2 + self.bias_variance)
-        # The two sources of variance: a unit vector, whose turn between examples adds to the gap.
-        scale = reciprocal(new_std)
-        return new_std, (self.weight_variance**0.5 * std * scale, self.bias_variance**0.5 * scale)
+        return joined(self.weight_variance**0.5 * std, self.bias_variance**0.5)
 
     def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
-        turn = sum((a - b) ** 2 for a, b in zip(one.extras, two.extras, strict=True)) / 2
         covariance = one.std * two.std - pairs.gap
         return Pairs(
-            self.weight_variance * pairs.gap + one.new_std * two.new_std * turn,
+            self.weight_variance * pairs.gap
+            + one.new_std * two.new_std * turn(one.extras, two.extras),
             self.weight_variance * pairs.ntk + self.weight_rate * covariance + self.bias_rate,
         )

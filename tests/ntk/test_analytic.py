@@ -47,16 +47,26 @@ def rectifier(x):
     return jnp.maximum(x, 0)
 
 
+def build(descriptions, shape):
+    layers = []
+    for description in descriptions:
+        options = dict(description)
+        kind = getattr(nn, options.pop("layer"))
+        if "out" in options:
+            layer = kind(shape[0], options.pop("out"), key=KEY, **options)
+        elif "block" in options:
+            layer = kind(build(options["block"], shape))
+        else:
+            layer = kind(*options.values())
+        layers.append(layer)
+        shape = eqx.filter_eval_shape(layer, np.zeros(shape)).shape
+    return eqx.nn.Sequential(layers)
+
+
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["name"])
 def test_matches_neural_tangents(row, x64):
-    layers, size = [], len(row["x"][0])
-    for layer in row["layers"]:
-        if layer["layer"] == "Dense":
-            layers.append(dense(size, layer["out"], w_std=layer["w_std"], b_std=layer["b_std"]))
-            size = layer["out"]
-        else:
-            layers.append(nn.Activation(layer["name"]))
-    kernels = analytic(eqx.nn.Sequential(layers), np.array(row["x"]))
+    x = np.array(row["x"])
+    kernels = analytic(build(row["layers"], x.shape[1:]), x)
     # These two references come from a quadrature of their own.
     tolerance = 1e-6 if row["name"] in ("mlp_tanh", "mlp_softplus") else 1e-7
     assert_close(kernels, (row["ntk"], row["nngp"]), tolerance)
@@ -260,8 +270,8 @@ RELU = nn.Activation("relu")
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (eqx.nn.MLP(5, 1, 8, 1, key=KEY), "equinox's MLP"),
-        (eqx.nn.Sequential([dense(), eqx.nn.Lambda(jnp.tanh)]), r"layers\[1\].*Lambda"),
+        (eqx.nn.MLP(5, 1, 8, 1, eqx.nn.PReLU(), key=KEY), "model.activation.*holds arrays"),
+        (eqx.nn.Sequential([dense(), eqx.nn.Dropout()]), r"layers\[1\].*equinox's Dropout"),
         (eqx.nn.Sequential([RELU, dense()]), r"layers\[0\].*Gaussian"),
         (eqx.nn.Sequential([dense(), RELU, RELU, dense()]), r"layers\[2\].*Gaussian"),
         (eqx.nn.Sequential([dense(), RELU] * 2), "shares its weights"),
