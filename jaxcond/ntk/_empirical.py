@@ -1,5 +1,6 @@
 """The tangent kernel of a finite network."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +22,8 @@ _MEMORY_SHARE = 1 / 32
 # Rows of a block of the kernel: on a CPU, few enough for the cache; elsewhere, enough to fill it.
 _CPU_BLOCK_ROWS = 320
 _ACCELERATOR_BLOCK_ROWS = 8192
+# What a CPU differentiates at once in a convolutional network, whose patches outgrow the cache.
+_CPU_CHUNK_BYTES = 4 * 2**20
 
 
 def empirical(
@@ -89,7 +92,7 @@ def kernel_of(
         tile, factors_fit = _plan(structure, len(x1), len(x2), rows, symmetric, tile)
 
         def tiling(x: Array) -> _Tiling:
-            return _Tiling.of(jax.vmap(structure.factors), x, tile, factors_fit)
+            return _Tiling.of(functools.partial(_factors, structure), x, tile, factors_fit)
 
         left = tiling(x1)
         return _assemble(left, left if symmetric else tiling(x2), rows, structure.dtype)
@@ -107,7 +110,7 @@ def _plan(
         "Use fewer examples" + (', or `outputs="mean"`.' if rows > 1 else "."),
     )
     example_bytes = structure.numbers_per_example() * itemsize
-    pair_bytes = (len(structure.routes) + 1) * rows**2 * itemsize
+    pair_bytes = structure.numbers_per_pair(rows) * itemsize
     budget = int(_MEMORY_SHARE * device_bytes())
     total = n1 if symmetric else n1 + n2
     factors_fit = tile is None and total * example_bytes <= budget
@@ -129,6 +132,22 @@ def _plan(
         "Use a smaller `tile` or fewer examples, or select fewer parameters with `trainable`.",
     )
     return tile, factors_fit
+
+
+def _factors(structure: Structure, x: Array) -> list[Factor]:
+    factors = jax.vmap(structure.factors)
+    chunk = _CPU_CHUNK_BYTES // (structure.numbers_per_example() * structure.dtype.itemsize)
+    if chunk >= len(x) or not structure.has_convolutions or jax.default_backend() != "cpu":
+        return factors(x)
+    chunks = _Tiling.of(factors, x, max(chunk, 1), keep=False)
+
+    def fill(whole: list[Factor], index: Array) -> tuple[list[Factor], None]:
+        start = chunks.start(index)
+        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(place, whole, chunks.factors_from(start)), None
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(factors, x))
+    return jax.lax.scan(fill, empty, jnp.arange(chunks.tiles))[0]
 
 
 class _Tiling(NamedTuple):
@@ -194,7 +213,15 @@ def _contribution(left: Factor, right: Factor, rows: int) -> Array:
     """The kernel of one factor's parameters. With one row an example, its mean over outputs."""
     n1, outputs, size = left.cotangents.shape
     n2, summed = len(right.cotangents), outputs // rows
-    a1, a2 = (jnp.concatenate(list(side.inputs.values()), axis=1) for side in (left, right))
+    a1, a2 = (jnp.concatenate(list(side.inputs.values()), axis=-1) for side in (left, right))
+    if a1.ndim == 3:
+        grams = jnp.einsum("ick,jck->ijc", a1, a2)
+        if rows == 1:
+            shares = jnp.einsum("ioc,joc->ijc", left.cotangents, right.cotangents)
+            return jnp.sum(grams * shares, axis=2) / outputs
+        weighted = grams[:, :, None] * right.cotangents[None]
+        product = jnp.einsum("ioc,ijpc->iojp", left.cotangents, weighted)
+        return product.reshape(n1 * rows, n2 * rows)
     g1, g2 = (
         side.cotangents.reshape(n * rows, summed * size) for side, n in ((left, n1), (right, n2))
     )

@@ -39,6 +39,11 @@ class Step(NamedTuple):
         """How many numbers the step produces, counting those inside its loops."""
         return _footprint(self.equation)
 
+    def apply(self, *inputs: Any) -> Any:
+        primitive = self.equation.primitive
+        with self.equation.ctx.manager:
+            return primitive.bind(*inputs, **primitive.get_bind_params(self.equation.params))
+
 
 @final
 class Program:
@@ -51,7 +56,12 @@ class Program:
         self.arguments = [Slot(aval) for aval in traced.in_avals]
         (self.output,) = self._inline(traced, self.arguments)
 
-    def run(self, arguments: Sequence[Array], nudges: Mapping[Slot, Array]) -> dict[Slot, Any]:
+    def run(
+        self,
+        arguments: Sequence[Array],
+        nudges: Mapping[Slot, Array],
+        function_of: Callable[[Step], Callable[..., Any]] = lambda step: step.apply,
+    ) -> dict[Slot, Any]:
         """Every slot's value, with each nudge added to its slot before anything reads it."""
         values = dict(self._constants)
 
@@ -60,14 +70,9 @@ class Program:
                 values[slot] = result + nudges[slot] if slot in nudges else result
 
         store(self.arguments, arguments)
-        for equation, inputs, outputs in self.steps:
-            primitive = equation.primitive
-            with equation.ctx.manager:
-                result = primitive.bind(
-                    *(values[slot] for slot in inputs),
-                    **primitive.get_bind_params(equation.params),
-                )
-            store(outputs, result if primitive.multiple_results else [result])
+        for step in self.steps:
+            result = function_of(step)(*(values[slot] for slot in step.inputs))
+            store(step.outputs, result if step.equation.primitive.multiple_results else [result])
         return values
 
     def _inline(self, traced: Any, arguments: Sequence[Slot]) -> list[Slot]:

@@ -1,0 +1,102 @@
+"""A convolution whose derivative in its weights is a matrix product with the input's patches.
+
+For the gradients of a batch of examples, one by one, XLA would run a grouped convolution, which
+is slower than the batched product.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ._program import Step
+
+
+def is_convolution(step: Step) -> bool:
+    return (
+        step.name == "conv_general_dilated"
+        and step.equation.params["batch_group_count"] == 1
+        and len(step.equation.params["window_strides"]) > 0
+        and all(slot.size for slot in (*step.inputs, *step.outputs))
+        and jnp.issubdtype(step.outputs[0].aval.dtype, jnp.floating)
+    )
+
+
+def channel_axis(step: Step) -> int:
+    return step.equation.params["dimension_numbers"].out_spec[1]
+
+
+def filter_axes(step: Step) -> tuple[int, ...]:
+    """The weight's axes as the patches have them: output channels, window, input channels."""
+    return _channels_last(step.equation.params["dimension_numbers"].rhs_spec)
+
+
+def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return axes[0], *axes[2:], axes[1]
+
+
+def patch_numbers(step: Step) -> int:
+    """How many numbers the patches of the step's input hold."""
+    output, weight = step.outputs[0], step.inputs[1]
+    channels = output.aval.shape[channel_axis(step)]
+    return output.size * weight.size * step.equation.params["feature_group_count"] // channels**2
+
+
+def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
+    """The step's function of its input and weights."""
+    params, dtype = step.equation.params, step.outputs[0].aval.dtype
+    x_axes, weight_axes, output_axes = map(_channels_last, params["dimension_numbers"])
+    last = len(x_axes) - 1
+    images, window = (0, last, *range(1, last)), tuple(range(last - 1))
+
+    def by_patches(x: Array, weight: Array) -> Array:
+        return _by_patches(params, dtype, x, weight)
+
+    def in_input(change: Array, _: Array, x: Array, weight: Array) -> Array:
+        # XLA has its fast CPU convolution for one layout, and does not convert to it inside a
+        # loop. The backward pass, which transposes this one, gets that layout.
+        layout = jax.lax.ConvDimensionNumbers(images, (last - 1, last, *window), images)
+        options = {**params, "dimension_numbers": layout}
+        return step.equation.primitive.bind(change, jnp.moveaxis(weight, 0, -2), **options)
+
+    convolve = jax.custom_jvp(by_patches)
+    convolve.defjvps(in_input, lambda change, _, x, weight: by_patches(x, change))
+    return lambda x, weight: jnp.transpose(
+        convolve(jnp.transpose(x, x_axes), jnp.transpose(weight, weight_axes)),
+        np.argsort(output_axes).tolist(),
+    )
+
+
+def _by_patches(params: Mapping[str, Any], dtype: Any, x: Array, weight: Array) -> Array:
+    channels, *window, inputs = weight.shape
+    groups, taps = params["feature_group_count"], math.prod(window)
+    patches = _patches(params, x, window)
+    grouped = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
+    output = jax.lax.dot_general(
+        grouped.reshape(groups, -1, taps * inputs),
+        weight.reshape(groups, -1, taps * inputs),
+        (((2,), (2,)), ((0,), (0,))),
+        precision=params["precision"],
+        preferred_element_type=dtype,
+    )
+    return output.transpose(1, 0, 2).reshape(*patches.shape[: x.ndim - 1], channels)
+
+
+def _patches(
+    params: Mapping[str, Any], x: Float[Array, "batch *space channels"], window: list[int]
+) -> Float[Array, "batch *positions_then_window channels"]:
+    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(low, high, dilation - 1) for (low, high), dilation in edges]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    indices = []
+    axes = zip(x.shape[1:-1], window, params["window_strides"], params["rhs_dilation"], strict=True)
+    for axis, (length, size, stride, dilation) in enumerate(axes):
+        starts = np.arange(0, length - (size - 1) * dilation, stride)
+        index = np.add.outer(starts, dilation * np.arange(size))
+        others = [other for other in range(2 * len(window)) if other % len(window) != axis]
+        indices.append(np.expand_dims(index, others))
+    return x.at[:, *indices].get(mode="promise_in_bounds")
