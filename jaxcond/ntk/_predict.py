@@ -55,20 +55,33 @@ def predict(
             f"N·O = {y.size}, but its shape is {kernel.shape}."
         )
     test_kernel, test_f0 = _test_points(test_kernel, test_f0, kernel, y, f0)
-    clock = _clock(times, steps, learning_rate)
+    clock = clock_of(times, steps, learning_rate)
     require_memory(
         4 * kernel.dtype.itemsize * (kernel.size + len(jax.tree.leaves(clock)[0]) * y.size),
         "The prediction",
         "Use fewer examples or times, or the (N, N) kernel.",
     )
     prediction, flaw = _predict(kernel, y, f0, clock, test_kernel, test_f0)
+    require_semidefinite("kernel", flaw)
+    return prediction
+
+
+def flaw_of(kernel: Array, spectrum: Spectrum) -> Float[Array, ""]:
+    """How far a kernel is from symmetric and positive semidefinite, as a share of its scale."""
+    scale = jnp.maximum(jnp.abs(kernel).max(), jnp.finfo(kernel.dtype).tiny)
+    return jnp.maximum(
+        jnp.abs(kernel - kernel.T).max() / scale,
+        -spectrum.most_negative / jnp.maximum(scale, spectrum.values[-1]),
+    )
+
+
+def require_semidefinite(name: str, flaw: Array) -> None:
     # Wide enough for a float32 kernel that was cast to float64.
     if is_concrete(flaw) and float(flaw) > 1e-3:
         raise InputError(
-            "`kernel` must be symmetric and positive semidefinite, but it misses by "
+            f"`{name}` must be symmetric and positive semidefinite, but it misses by "
             f"{float(flaw):.2g} of its scale. Pass the training inputs' own kernel."
         )
-    return prediction
 
 
 def _like(name: str, value: Any, shape: tuple[int, ...]) -> Array | np.ndarray:
@@ -99,7 +112,7 @@ def _test_points(test_kernel: Any, test_f0: Any, kernel: Any, y: Any, f0: Any) -
     return test_kernel, _like("test_f0", test_f0, (len(test_kernel) // per_example, *y.shape[1:]))
 
 
-def _clock(times: Any, steps: Any, learning_rate: Any) -> AbstractClock:
+def clock_of(times: Any, steps: Any, learning_rate: Any) -> AbstractClock:
     if (steps is None) != (learning_rate is None) or (times is not None and steps is not None):
         raise InputError(
             "Give either `times` (learning rate × steps), or `steps` with `learning_rate`."
@@ -133,7 +146,7 @@ def _predict(
     kernel, y, f0, clock = jax.tree.map(lambda leaf: leaf.astype(dtype), (kernel, y, f0, clock))
     f0 = jnp.broadcast_to(f0, y.shape)
     with full_products():
-        (movement, dual), spectrum = _respond((kernel, y - f0, clock))
+        (movement, dual), spectrum = respond((kernel, y - f0, clock))
         train = f0[None] + movement.reshape(len(movement), *y.shape)
         test = None
         if test_kernel is not None and test_f0 is not None:
@@ -142,11 +155,7 @@ def _predict(
             shape = (len(dual), tests, *y.shape[1:])
             test = jnp.broadcast_to(test_f0, shape) + moved.reshape(shape)
         unlearnable = spectrum.unlearnable(y - f0)
-    scale = jnp.maximum(jnp.abs(kernel).max(), jnp.finfo(dtype).tiny)
-    flaw = jnp.maximum(
-        jnp.abs(kernel - kernel.T).max() / scale,
-        -spectrum.most_negative / jnp.maximum(scale, spectrum.values[-1]),
-    )
+    flaw = flaw_of(kernel, spectrum)
     return Prediction(train, test, spectrum.condition_number(), unlearnable), flaw
 
 
@@ -159,13 +168,14 @@ def _apply(spectrum: Spectrum, residual: Array, clock: AbstractClock) -> tuple[A
 
 
 @eqx.filter_custom_jvp
-def _respond(problem: tuple[Array, Array, AbstractClock]) -> tuple[tuple[Array, Array], Spectrum]:
+def respond(problem: tuple[Array, Array, AbstractClock]) -> tuple[tuple[Array, Array], Spectrum]:
+    """How far the outputs move from a residual, and the α for which that is kernel·α."""
     kernel, residual, clock = problem
     spectrum = Spectrum.of(kernel)
     return _apply(spectrum, residual, clock), spectrum
 
 
-@_respond.def_jvp
+@respond.def_jvp
 def _respond_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     # Eigenvectors have no derivative where eigenvalues repeat, though a function of the matrix
     # does: the Daleckii–Krein formula gives it from divided differences.
