@@ -62,6 +62,8 @@ def chain_pairs(
         return pairs, None
 
     def apply(pairs: Pairs, item: tuple[list[Stage], list[Side], list[Side]]) -> Pairs:
+        if len(item[0]) > 1:
+            pairs = Pairs(*jnp.broadcast_arrays(*pairs))
         return _repeat(step, pairs, *item)[0]
 
     for item in zip(_runs(rules), ones, twos, strict=True):

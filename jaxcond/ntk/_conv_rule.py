@@ -1,7 +1,7 @@
 """A convolution at infinite width (Novak et al. 2019; Arora et al. 2019)."""
 
 import functools
-import math
+import itertools
 import operator
 from typing import NamedTuple, final
 
@@ -28,17 +28,12 @@ class Window(NamedTuple):
         reach = self.dilation * (self.size - 1) + 1
         return (self.length + sum(self.padding) - reach) // self.stride + 1
 
-    def sum(self, array: Array, axes: range) -> Array:
-        """The sum over the window, which slides along all of `axes` together."""
-        widths = [self.padding if axis in axes else (0, 0) for axis in range(array.ndim)]
-        padded = jnp.pad(array, widths, self.mode)
-
-        def shifted(start: int) -> Array:
-            cut = slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
-            return padded[tuple(cut if axis in axes else slice(None) for axis in range(array.ndim))]
-
+    @property
+    def shifts(self) -> list[slice]:
+        """For each entry of the window, the padded positions that it meets."""
+        span = (self.outputs - 1) * self.stride + 1
         starts = range(0, self.size * self.dilation, self.dilation)
-        return functools.reduce(operator.add, map(shifted, starts))
+        return [slice(start, start + span, self.stride) for start in starts]
 
 
 @final
@@ -52,12 +47,14 @@ class ConvRule(AbstractRule):
     windows: tuple[Window, ...] = eqx.field(static=True)
 
     def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
-        variance = self._mean(std**2, len(self.windows))
+        variance = self._mean(self._padded(std**2, 1), 1)
         return root(self.dense.weight_variance * variance + self.dense.bias_variance), None
 
     def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
+        copies = (pairs.gap.ndim - 2) // len(self.windows)
+
         def convolve(covariance: Array, ntk: Array) -> Pairs:
-            covariance, ntk = (self._mean(part, part.ndim - 2) for part in (covariance, ntk))
+            covariance, ntk = self._mean(covariance, copies), self._mean(ntk, copies)
             dense = self.dense
             return Pairs(
                 gap_of(
@@ -72,11 +69,22 @@ class ConvRule(AbstractRule):
             shape = jnp.broadcast_shapes(one.new_std.shape, two.new_std.shape)
             return Pairs(*[jnp.full(shape, jnp.nan, pairs.gap.dtype)] * 2)
 
-        # Without a branch here, XLA would compute the layer before once for every shift.
+        # Without a branch here, XLA would pad, and compute the layer before, once for every shift.
         always = self.dense.weight_variance + jnp.isnan(one.std.ravel()[0]) >= 0
-        return jax.lax.cond(always, convolve, undefined, one.std * two.std - pairs.gap, pairs.ntk)
+        padded = (self._padded(part, copies) for part in (one.std * two.std - pairs.gap, pairs.ntk))
+        return jax.lax.cond(always, convolve, undefined, *padded)
 
-    def _mean(self, array: Array, position_axes: int) -> Array:
-        for axis, window in enumerate(self.windows):
-            array = window.sum(array, range(axis, position_axes, len(self.windows)))
-        return array / math.prod(window.size for window in self.windows)
+    def _padded(self, array: Array, copies: int) -> Array:
+        """`array` has `copies` sets of position axes. Before the first weights, Θ is a plain 0."""
+        if array.ndim == 0:
+            return array
+        widths = [window.padding for window in self.windows] * copies
+        widths += [(0, 0)] * (array.ndim - len(widths))
+        return jnp.pad(array, widths, self.windows[0].mode)
+
+    def _mean(self, padded: Array, copies: int) -> Array:
+        if padded.ndim == 0:
+            return padded
+        cuts = itertools.product(*(window.shifts for window in self.windows))
+        shifted = [padded[cut * copies] for cut in cuts]
+        return functools.reduce(operator.add, shifted) / len(shifted)

@@ -175,11 +175,12 @@ def _through(
 ) -> tuple[Array, Array]:
     if segment.pool is not None:
         one, two = _crossed(one, two, len(segment.pool))
-    ntk = jnp.zeros_like(covariance) if ntk is None else ntk
+    ntk = jnp.zeros((), covariance.dtype) if ntk is None else ntk
     if segment.rules:
         pairs = Pairs(gap_of(one.std, two.std, covariance), ntk)
         gap, ntk = chain_pairs(segment.rules, one.sides, two.sides, pairs)
         covariance = one.new_std * two.new_std - gap
+    ntk = jnp.broadcast_to(ntk, covariance.shape)
     if segment.pool is None:
         return covariance, ntk
     return _pooled(covariance, segment.pool * 2), _pooled(ntk, segment.pool * 2)

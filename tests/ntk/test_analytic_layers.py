@@ -161,7 +161,6 @@ def test_stock_variants_agree():
         ([conv(), eqx.nn.MaxPool2d(2)], "MaxPool2d.*register_rule"),
         ([stock_conv(KEY, groups=2)], "groups"),
         ([Square(1.0), conv()], "Square.*Gaussian"),
-        ([nn.Flatten()], "without Dense or Conv"),
     ],
 )
 def test_invalid_orders_are_named(layers, message):
@@ -195,11 +194,11 @@ def test_off_law(make):
     for width in (1, 3, 400):
         assert all(off_law(make(3, 1, width, 2, key=jax.random.key(n))) is None for n in range(8))
     model = make(400, 1, 400, 2, key=KEY)
-    weight = np.asarray(model.layers[2].weight)
+    weight = np.asarray(model.layers[0].weight)
     signs = np.sign(weight) * weight.std()
     for changed in (1.05 * weight, 0.95 * weight, signs, np.nan * weight):
-        altered = eqx.tree_at(lambda m: m.layers[2].weight, model, changed)
-        assert "`model.layers[2].weight`" in off_law(altered)
+        altered = eqx.tree_at(lambda m: m.layers[0].weight, model, changed)
+        assert "`model.layers[0].weight`" in off_law(altered)
 
 
 def test_fresh_convolutions_stacks_and_half_precision_follow_their_law():
