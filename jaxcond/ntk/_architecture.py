@@ -153,10 +153,9 @@ def _activation(layer: nn.Activation, _: Any, signal: _Signal) -> _Read:
 
 
 def _lambda(layer: eqx.nn.Lambda, _: Any, signal: _Signal) -> _Read:
-    function = layer.fn
-    return _activation(
-        function if type(function) is nn.Activation else nn.Activation(function), None, signal
-    )
+    function: Any = layer.fn
+    activation = function if isinstance(function, nn.Activation) else nn.Activation(function)
+    return _activation(activation, None, signal)
 
 
 def _layer_norm(_layer: Any, _: Any, signal: _Signal) -> _Read:

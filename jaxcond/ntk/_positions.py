@@ -98,7 +98,8 @@ def tile_kernels(
         cut = jax.lax.dynamic_slice_in_dim
         first = jax.tree.map(lambda a: cut(a, top, height, -1)[..., :, None], one)
         second = jax.tree.map(lambda a: cut(a, left, width, -1)[..., None, :], two)
-        covariance, ntk = _products(first[0], second[0], segments[0].pool is not None), None
+        covariance = _products(first[0], second[0], segments[0].pool is not None)
+        ntk = jnp.zeros((), dtype)
         for index, segment in enumerate(segments):
             if index and segment.pool is None:
                 covariance, ntk = (_diagonal(part) for part in (covariance, ntk))
@@ -117,7 +118,7 @@ def tile_kernels(
         return jax.lax.dynamic_update_slice(kernels, block, (jnp.int32(0), top, left)), None
 
     corners = np.stack(np.meshgrid(tops, lefts), axis=-1).reshape(-1, 2).astype(np.int32)
-    covariance, ntk = jax.lax.scan(fill, jnp.zeros((2, *shape), dtype), corners)[0]
+    covariance, ntk = jax.lax.scan(fill, jnp.zeros((2, *shape), dtype), jnp.asarray(corners))[0]
     return covariance, ntk
 
 
@@ -144,7 +145,7 @@ def _own_stds(segments: list[Segment], x: Images) -> Stds:
     covariance = _products(alone, alone, segments[0].pool is not None)
     for segment in segments[:-1]:
         side = jax.tree.map(lambda a: a[..., None, :], _prepare([segment], stds[-1:])[0])
-        covariance, _ = _through(segment, side, side, covariance, None)
+        covariance, _ = _through(segment, side, side, covariance, jnp.zeros((), x.dtype))
         stds.append(root(_diagonal(covariance))[..., 0, :])
     last, _ = chain_examples(segments[-1].rules, stds[-1])
     return [*stds, root((last**2).reshape(-1, x.shape[-1]).mean(axis=0))]
@@ -171,11 +172,10 @@ def _products(x1: Array, x2: Array, crossed: bool) -> Array:
 
 
 def _through(
-    segment: Segment, one: _Prepared, two: _Prepared, covariance: Array, ntk: Array | None
+    segment: Segment, one: _Prepared, two: _Prepared, covariance: Array, ntk: Array
 ) -> tuple[Array, Array]:
     if segment.pool is not None:
         one, two = _crossed(one, two, len(segment.pool))
-    ntk = jnp.zeros((), covariance.dtype) if ntk is None else ntk
     if segment.rules:
         pairs = Pairs(gap_of(one.std, two.std, covariance), ntk)
         gap, ntk = chain_pairs(segment.rules, one.sides, two.sides, pairs)
