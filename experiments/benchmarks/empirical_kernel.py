@@ -4,7 +4,7 @@ python empirical_kernel.py [--peer PYTHON] [--job NAME] [--methods 1 3]
 
 PYTHON is an interpreter with the packages in peers/neural-tangents.txt. Both libraries get the same
 weights and inputs, and their kernels are compared. `--methods` picks among the implementations of
-neural-tangents, of which the second takes minutes on convolutions.
+neural-tangents.
 """
 
 import argparse
