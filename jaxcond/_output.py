@@ -20,11 +20,19 @@ def check_destination(
     return path
 
 
+def is_draft(path: Path) -> bool:
+    return path.name.startswith(".") and path.suffix == ".part"
+
+
 def write_whole(path: Path, text: str) -> None:
     """Leaves either the old file or the whole new one."""
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            # Or a crash could leave the new name on an empty file.
+            os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -14,6 +14,8 @@ Tree = TypeVar("Tree")
 AnyArray = jax.Array | np.ndarray
 
 MATMUL_PRECISION = "highest"
+# Smaller arrays change dtype on the host sooner than a conversion compiles.
+_WORTH_A_COMPILATION = 2**22
 
 
 def full_products() -> contextlib.AbstractContextManager[Any]:
@@ -71,6 +73,12 @@ def on_device(tree: Tree, dtype: Any = None) -> Tree:
             return leaf
         wanted = dtype if dtype is not None and is_floating(leaf) else leaf.dtype
         wanted = jax.dtypes.canonicalize_dtype(wanted)
+        if (
+            isinstance(leaf, jax.Array)
+            and leaf.size > _WORTH_A_COMPILATION
+            and device_has_float64()
+        ):
+            return leaf.astype(wanted)
         return jax.device_put(leaf if leaf.dtype == wanted else np.asarray(leaf).astype(wanted))
 
     return jax.tree.map(move, tree)

@@ -6,8 +6,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 
 def bulk_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """A Philox key drawn from `key`. On a CPU it is three times as fast as the default."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+    """A four-word Threefry key drawn from `key`: on a CPU, three times as fast as the default."""
+    # Philox is as fast, but JAX 0.10 cannot compile it for several devices.
+    return jax.random.wrap_key_data(jax.random.bits(key, (4,), jnp.uint32), impl="threefry4x32")
 
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:

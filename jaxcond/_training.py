@@ -1,7 +1,7 @@
 """The one compiled optax loop."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from ._errors import InputError
 from ._parameters import split_parameters
 from ._precision import full_products
+from ._sharding import place
 from ._validation import count, random_key
 
 # An optax transformation, or a module with its `init` and `update`.
@@ -116,6 +117,23 @@ def _advance(
     return jax.lax.fori_loop(jnp.int32(0), length, advance, (carry, records))
 
 
+@eqx.filter_jit
+def _advance_each(
+    rule: Rule, optimizer: Optimizer, carry: tuple, records: PyTree, *span: Any
+) -> Any:
+    return eqx.filter_vmap(lambda *own: _advance(own[0], optimizer, own[1], records, *span))(
+        rule, carry
+    )
+
+
+def _stacked(trees: Sequence[PyTree]) -> PyTree:
+    return place(
+        jax.tree.map(
+            lambda *leaves: jnp.stack(leaves) if eqx.is_array(leaves[0]) else leaves[0], *trees
+        )
+    )
+
+
 def run_chunks(
     rule: Rule,
     parameters: PyTree,
@@ -124,18 +142,35 @@ def run_chunks(
     *,
     state: PyTree = None,
     length: int | None = None,
+    others: Sequence[tuple[Rule, PyTree]] = (),
 ) -> Iterator[Chunk]:
-    """Takes `steps` updates, and yields the records of steps 0 to `steps`, `length` at a time."""
+    """Takes `steps` updates, and yields the records of steps 0 to `steps`, `length` at a time.
+
+    `others` are rules and parameters of the same shapes, to run in one batch over all devices.
+    Chunks then have an axis of runs: the second of the records, and the first of the rest.
+    """
     with full_products():
         record = eqx.filter_eval_shape(_first_record, rule, parameters, state)
     length = length or chunk_length(sum(r.size * r.dtype.itemsize for r in jax.tree.leaves(record)))
     blank = jax.tree.map(lambda leaf: np.zeros((length, *leaf.shape), leaf.dtype), record)
-    # A weak type would become a strong one in the first chunk, and compile the loop twice.
-    carry = jax.tree.map(_strong, (parameters, _initial_state(optimizer, parameters), state))
+
+    def begin(parameters: PyTree) -> tuple:
+        # A weak type would become a strong one in the first chunk, and compile the loop twice.
+        return jax.tree.map(_strong, (parameters, _initial_state(optimizer, parameters), state))
+
+    carry = begin(parameters)
+    if others:
+        rule, carry = _stacked([(rule, carry), *((other, begin(start)) for other, start in others)])
 
     def advance(start: tuple, first: int, size: int) -> tuple[tuple, PyTree]:
         with full_products():
-            end, records = _advance(rule, optimizer, start, blank, np.int32(first), np.int32(size))
+            function = _advance_each if others else _advance
+            end, records = function(rule, optimizer, start, blank, np.int32(first), np.int32(size))
+        if others:
+            end, records = (
+                place(end),
+                jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), records),
+            )
         return end, jax.tree.map(lambda leaf: np.asarray(leaf)[:size], records)
 
     for first in range(0, steps + 1, length):

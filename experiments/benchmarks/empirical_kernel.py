@@ -19,7 +19,7 @@ from harness import Timing, ask_peer, import_neural_tangents, show, timed
 
 W_STD, B_STD = 2**0.5, 0.1
 # The other methods take minutes, or more memory than a laptop has, beyond this many entries.
-LARGEST_JACOBIAN = 10**8
+LARGEST_JACOBIAN = 10**8 if jax.default_backend() == "cpu" else 3 * 10**9
 
 
 class Job(NamedTuple):

@@ -10,6 +10,7 @@ from .._errors import InputError
 from .._memory import require_memory
 from .._precision import full_products
 from .._random import bulk_key, uniform
+from .._sharding import on_all_devices, spread
 from .._validation import count, is_concrete, random_key, real_array
 from ._gibbs import (
     AbstractSweeper,
@@ -60,7 +61,8 @@ def sample(
     )
     sweeps_as_data = np.int32(count("sweeps", sweeps, least=0))
     arguments = random_key(key), start, clamp, ladder
-    return _sample(model, find_colouring(model), chains, sweeps_as_data, *arguments)
+    with on_all_devices(model, arguments):
+        return _sample(model, find_colouring(model), chains, sweeps_as_data, *arguments)
 
 
 def _checked_betas(betas: Any) -> Any:
@@ -94,10 +96,11 @@ def _sample(
         states = jnp.tile(
             jnp.broadcast_to(start, (chains, model.units)).T.astype(dtype), (1, replicas)
         )
+    states = spread(states, 1)
     sweeper, held = sweeper_for(model, colouring), None if clamp is None else clamp != 0
     with full_products():
         if betas is None:
-            return sweeper.run(states, key, sweeps, None, held).T
+            return spread(sweeper.run(states, key, sweeps, None, held).T)
         return _temper(sweeper, states, key, sweeps, betas.astype(dtype), held)[:, :chains].T
 
 

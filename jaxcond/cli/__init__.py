@@ -6,6 +6,7 @@ import typer
 
 from .._errors import InputError
 from ._boltzmann import boltzmann
+from ._cache import use_compilation_cache
 from ._conjoint import conjoint
 from ._deep_linear import deep_linear
 from ._mds import mds
@@ -29,6 +30,7 @@ def _overview() -> None:
     Every command runs without a file on a built-in example. Exit status: 0 when it ran, 1 under
     --strict unless the claim holds, 2 for bad input.
     """
+    use_compilation_cache()
 
 
 for command in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout):

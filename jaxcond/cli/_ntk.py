@@ -1,3 +1,5 @@
+import contextlib
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -42,6 +44,19 @@ def ntk(
     standardize: Annotated[
         bool, typer.Option(help="Give inputs and numeric targets mean 0 and variance 1.")
     ] = True,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Store each run here, and go on from it.")
+    ] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Share the runs among a job's processes.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Process 0's address, without Slurm.")
+    ] = None,
+    processes: Annotated[
+        int | None, typer.Option(min=1, help="Their number, without Slurm.")
+    ] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="This one's, from 0.")] = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
     tolerance: options.Tolerance = 0.05,
@@ -66,6 +81,7 @@ def ntk(
     from .._training import PlainDescent
     from .._validation import one_of, positive
     from ..ntk.examples import smooth_regression
+    from ._cluster import joined
     from ._examples import load_examples, prepare
     from ._models import built_in_mlp, import_maker
 
@@ -74,6 +90,10 @@ def ntk(
     )
     if axis and {"learning-rate": learning_rate, "depth": depth}.get(axis) is not None:
         raise InputError(f"--map {axis} varies it, so leave out --{axis}.")
+    cluster = coordinator, processes, process_id
+    distributed = distributed or cluster != (None,) * 3
+    if axis and (resume or distributed):
+        raise InputError("--resume and --distributed are for a sweep, not for --map.")
     rate = None if learning_rate is None else positive("--learning-rate", learning_rate)
     data = load_examples(file, target, classes, decimal, smooth_regression)
     x, y, notes = prepare(data, examples, seed, standardize=standardize, flatten=not model)
@@ -84,23 +104,26 @@ def ntk(
     shared: dict[str, Any] = {
         "widths": listed,
         "steps": steps,
-        "key": jax.random.key(seed),
         "tolerance": tolerance,
     }
     if against is not None:
         shared["against"] = against.lower().replace("-", "_")
-    with progress_bar("Training") as progress:
+    job = joined(*cluster) if distributed else contextlib.nullcontext(True)
+    with job as is_first, progress_bar("Training") as progress:
+        shared |= {
+            "key": jax.random.key(seed),
+            "seeds": seeds or (3 if axis else 8),
+            "progress": progress,
+        }
         if axis:
-            run = getattr(topic, f"map_{axis.replace('-', '_')}")
-            report = run(
-                make_model, x, y, seeds=seeds or 3, learning_rate=rate, progress=progress, **shared
+            report = getattr(topic, f"map_{axis.replace('-', '_')}")(
+                make_model, x, y, learning_rate=rate, **shared
             )
         else:
-            optimizer = None if rate is None else PlainDescent(rate)
-            report = topic.sweep(
-                make_model, x, y, seeds=seeds or 8, optimizer=optimizer, progress=progress, **shared
-            )
-    show(report.with_notes([*notes, note]), as_json=as_json, out=out, strict=strict)
+            shared |= {"directory": resume, "distributed": distributed}
+            report = topic.sweep(make_model, x, y, optimizer=rate and PlainDescent(rate), **shared)
+    if is_first:
+        show(report.with_notes([*notes, note]), as_json=as_json, out=out, strict=strict)
 
 
 def _parse_widths(text: str) -> list[int]:

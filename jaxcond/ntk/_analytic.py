@@ -13,6 +13,7 @@ from .._errors import InputError
 from .._memory import require_memory
 from .._parameters import split_parameters
 from .._precision import MATMUL_PRECISION, is_floating
+from .._sharding import on_all_devices, spread
 from .._validation import count, examples
 from ._architecture import read_architecture
 from ._chain import chain_examples, chain_pairs
@@ -80,7 +81,8 @@ def analytic(
         require_room(segments, x1.shape[1:], dtype)
     if tile is None:
         tile = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
-    return _kernels(segments, head, x1, x2, dtype, count("tile", tile))
+    with on_all_devices(x1, x2):
+        return _kernels(segments, head, x1, x2, dtype, count("tile", tile))
 
 
 def missing_rule(model: PyTree, x: Any) -> str | None:
@@ -130,12 +132,12 @@ def _kernels(
         if segments:
             one = jax.tree.map(lambda a: cut(a, top, height, -1), (x, stds))
             two = jax.tree.map(lambda a: cut(a, left, width, -1), (x, stds))
-            covariance, ntk = tile_kernels(segments, one, two, top == left)
+            covariance, ntk = tile_kernels(segments, spread(one, -1), two, top == left)
             pairs = Pairs(jnp.where(same, 0, gap_of(first1, first2, covariance)), ntk)
         else:
             gap = _input_gap(cut(x, top, height), cut(x, left, width), first1, first2, same)
             pairs = Pairs(gap, jnp.zeros_like(gap))
-        pairs = chain_pairs(head, ones, twos, pairs, always=top >= 0)
+        pairs = chain_pairs(head, ones, twos, spread(pairs), always=top >= 0)
         return Kernels(pairs.ntk, last1 * last2 - pairs.gap)
 
     def fill(kernels: Kernels, corner: Array) -> tuple[Kernels, None]:

@@ -18,7 +18,7 @@ from ._objective import Loss
 from ._plan import Plan
 from ._problem import Problem
 from ._results import CheckDetails
-from ._run import run
+from ._run import run_together
 
 
 def check(
@@ -63,7 +63,7 @@ def check(
         trainable=trainable,
         apply=apply,
     )
-    details = run(problem, Plan.of(problem, optimizer, steps), progress)
+    (details,) = run_together([problem], Plan.of(problem, optimizer, steps), progress)
     verdict, reason = judge(details, tolerance)
     conditions = {
         "linear_optimizer": linear_optimizer(details),

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from .._errors import InputError
 from .._memory import device_bytes, require_memory
 from .._precision import full_products
+from .._sharding import on_all_devices, spread
 from .._validation import count, examples, one_of
 from ._network import Apply, Network
 from ._structure import Factor, Structure
@@ -57,13 +58,14 @@ def empirical(
     Returns:
         The kernel, in the dtype of the parameters and outputs, and at least float32.
     """
-    return kernel_of(
-        Network.of(model, trainable, apply),
-        examples("x1", x1),
-        None if x2 is None else examples("x2", x2),
-        outputs=one_of("outputs", outputs, ("full", "mean")),
-        tile=None if tile is None else count("tile", tile),
-    )
+    with on_all_devices(model, x1, x2):
+        return kernel_of(
+            Network.of(model, trainable, apply),
+            examples("x1", x1),
+            None if x2 is None else examples("x2", x2),
+            outputs=one_of("outputs", outputs, ("full", "mean")),
+            tile=None if tile is None else count("tile", tile),
+        )
 
 
 @eqx.filter_jit
@@ -163,11 +165,11 @@ class _Tiling(NamedTuple):
         tiles = math.ceil(len(x) / tile)
         size = math.ceil(len(x) / tiles)
         keep = keep or tiles == 1
-        source = factors(x) if keep else x
+        source = factors(spread(x)) if keep else x
 
         def factors_from(start: ArrayLike) -> list[Factor]:
             part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), source)
-            return part if keep else factors(part)
+            return part if keep else factors(spread(part))
 
         return _Tiling(len(x), tiles, size, factors_from)
 
@@ -205,7 +207,7 @@ def _assemble(left: _Tiling, right: _Tiling, rows: int, dtype: jnp.dtype) -> Arr
 
 def kernel_block(left: list[Factor], right: list[Factor], rows: int) -> Array:
     """The kernel between two batches of factors, with `rows` rows for each example."""
-    first, *others = (_contribution(*pair, rows) for pair in zip(left, right, strict=True))
+    first, *others = (_contribution(*pair, rows) for pair in zip(spread(left), right, strict=True))
     return sum(others, first)
 
 

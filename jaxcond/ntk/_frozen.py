@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -72,13 +72,15 @@ class Frozen:
         start = np.random.default_rng(0).normal(size=self.rows)
         if not self.times(start)[: self.rows].any():
             return np.zeros(count), np.eye(self.rows, count)
-        operator = sparse.LinearOperator(
-            (self.rows,) * 2, lambda v: self.times(v)[: self.rows], dtype=float
-        )  # pyright: ignore[reportCallIssue]
-        size = min(2 * count + 8, self.rows)
-        values, vectors = sparse.eigsh(
-            operator, count, which="LA", v0=start, ncv=size, tol=tolerance
-        )  # pyright: ignore[reportArgumentType]
+        options: dict[str, Any] = {"matvec": lambda v: self.times(v)[: self.rows], "dtype": float}
+        operator = sparse.LinearOperator(shape=(self.rows,) * 2, **options)
+        options = {
+            "which": "LA",
+            "v0": start,
+            "ncv": min(2 * count + 8, self.rows),
+            "tol": tolerance,
+        }
+        values, vectors = sparse.eigsh(operator, count, **options)
         return values[::-1], vectors[:, ::-1]
 
     @functools.cached_property

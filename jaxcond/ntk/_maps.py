@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from .._errors import InputError
 from .._training import PlainDescent, Progress
 from .._validation import count, positive, random_key
-from ..report import Report
+from ..report import Report, Verdict
 from ._check import remarks
 from ._conditions import CAUSES
 from ._map_results import MapDetails
@@ -41,9 +41,8 @@ def map_learning_rate(
     `rates` are for plain descent on ½·Σ(f − y)², and by default run from 0.13 to 14 times 2/λmax of
     the widest network (Lewkowycz et al. 2020). `options` are those of `map_scale`.
     """
-    study, rest = _study(
-        make_model, x, y, widths, **{"steps": None, "against": "linearized"} | options
-    )
+    options.setdefault("against", "linearized")
+    study, rest = _study(make_model, x, y, widths, **options)
     if study.optimizer is not None:
         raise InputError("This map sets the learning rate itself. Pass `rates` instead.")
     if rates is None:
@@ -97,7 +96,8 @@ def map_scale(
     `progress` as in `sweep`. Except for depth, `against` is `"linearized"` by default.
     """
     values = _sorted("scales", scales)
-    study, rest = _study(make_model, x, y, widths, **{"against": "linearized"} | options)
+    options.setdefault("against", "linearized")
+    study, rest = _study(make_model, x, y, widths, **options)
     study.require_room(rest["widths"][-1])
     # One length for all, since the frozen kernel's dynamics do not depend on α.
     unit = dataclasses.replace(study, output_scale=1.0).problem(rest["widths"][-1], 0)
@@ -160,9 +160,9 @@ def _map(
     ]
     details = MapDetails.of(axis, values, rows, tolerance)
     cells = [cell for row in rows for cell in row.values()]
-    verdicts = [judge_seeds(cell, tolerance, level)[0] for cell in cells]
+    verdicts: list[Verdict] = [judge_seeds(cell, tolerance, level)[0] for cell in cells]
     errors = np.nan_to_num(details.errors.ravel(), nan=-1, posinf=np.inf)
-    verdict = next(name for name in ("breaks", "undecided", "holds") if name in verdicts)
+    verdict: Verdict = min(verdicts, key=("breaks", "undecided", "holds").index)
     worst = max(range(len(cells)), key=lambda index: (verdicts[index] == verdict, errors[index]))
     row, column = divmod(worst, len(widths))
     example = cells[worst][0]

@@ -31,7 +31,14 @@ class Plan:
     response: Response | None
 
     @staticmethod
-    def of(problem: Problem, optimizer: Optimizer | None, steps: int | None) -> "Plan":
+    def of(
+        problem: Problem,
+        optimizer: Optimizer | None,
+        steps: int | None,
+        *,
+        for_any_start: bool = False,
+    ) -> "Plan":
+        """`for_any_start` takes the length from the targets alone, for networks to share."""
         steps = None if steps is None else count("steps", steps)
         f0 = problem.f0
         with float64_scope():
@@ -55,6 +62,7 @@ class Plan:
             residuals = (
                 [gradient] if scale is None else [np.asarray(problem.objective.y), problem.residual]
             )
+            residuals = residuals[:1] if for_any_start else residuals
             steps = max(_steps_to_learn(problem.reference, part, pace) for part in residuals)
         return Plan(optimizer, steps, scale, Response.of(linear, steps))
 

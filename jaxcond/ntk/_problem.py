@@ -53,7 +53,7 @@ class Widened:
     def of(network: Network, x: Any) -> "Widened":
         try:
             with float64_scope():
-                to_float64(network).output_shape("x", to_float64(x))
+                on_device(network, np.float64).output_shape("x", on_device(x, np.float64))
         except InputError:
             # For example, a recurrent state that is declared as float32.
             return Widened(False)
@@ -78,24 +78,31 @@ def input_dtype(network: Network) -> Any:
     return min((leaf.dtype for leaf in jax.tree.leaves(network.parameters)), key=epsilon)
 
 
+def _data_bytes(network: Network, x: Any, examples: int, outputs: int) -> int:
+    # About half of a forward pass is kept for the backward one.
+    activations = activations_per_example(network, x) * input_dtype(network).itemsize // 2
+    return examples * (8 * _NUMBERS_PER_ROW * outputs + activations)
+
+
+def _model_bytes(model: PyTree) -> int:
+    """The weights before and after, their gradient and updates, and copies in float64."""
+    return 48 * sum(math.prod(getattr(leaf, "shape", (0,))) for leaf in jax.tree.leaves(model))
+
+
 def _require_room(network: Network, x: Any, examples: int, outputs: int) -> None:
     require_model_room(network)
     if examples * outputs > DENSE_ROWS:
-        # About half of a forward pass is kept for the backward one.
-        activations = activations_per_example(network, x) * input_dtype(network).itemsize / 2
+        remedy = "Use fewer examples (`--examples` in the command)."
         require_memory(
-            examples * (8 * _NUMBERS_PER_ROW * outputs + activations),
-            f"Checking {examples:,} examples",
-            "Use fewer examples (`--examples` in the command).",
+            _data_bytes(network, x, examples, outputs), f"Checking {examples:,} examples", remedy
         )
 
 
 def require_model_room(model: PyTree) -> None:
     """`model` may hold shapes in place of its arrays."""
-    size = sum(math.prod(getattr(leaf, "shape", (0,))) for leaf in jax.tree.leaves(model))
     require_memory(
-        48 * size,
-        f"Checking a model of {size:,} parameters",
+        _model_bytes(model),
+        "Checking this model",
         "Use a narrower one (`--widths` in the command).",
     )
 
@@ -174,6 +181,29 @@ class Problem:
         y = self.objective.y
         targets = on_device(self.f0 + np.asarray(y, np.float64) / scale, y.dtype)
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, y=targets))
+
+    def is_like(self, other: "Problem") -> bool:
+        """Whether the two networks differ only in the values of their arrays."""
+        arrays, rests = zip(
+            *(eqx.partition(each.network, eqx.is_array) for each in (self, other)), strict=True
+        )
+        types = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in arrays]
+        return types[0] == types[1] and eqx.tree_equal(*rests) is True
+
+    def sharing_limit_of(self, other: "Problem") -> "Problem":
+        """Like networks have one infinite-width kernel, which need not be computed again."""
+        if self.against == "infinite_width":
+            vars(self)["reference"] = other.reference
+        return self
+
+    @property
+    def bytes_needed(self) -> int:
+        kernels = 32 * min(self.f0.size, DENSE_ROWS) ** 2
+        return (
+            _model_bytes(self.network)
+            + _data_bytes(self.network, self.x, len(self.all_inputs), self.f0[0].size)
+            + kernels
+        )
 
     @property
     def model(self) -> PyTree:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..report import AbstractDetails, Panel, Table
+from ..report import AbstractDetails, Panel, Table, from_plain
 from . import _plots
 
 
@@ -78,6 +78,18 @@ class CheckDetails(AbstractDetails):
     gaps: dict[str, Float[np.ndarray, " stored"]] = dataclasses.field(default_factory=dict)
     rounding: float | None = None
     directions: Directions | None = None
+
+    @staticmethod
+    def from_plain(data: dict[str, Any]) -> "CheckDetails":
+        def restore(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: restore(item) for name, item in value.items()}
+            return np.array(value) if isinstance(value, list) else value
+
+        fields = restore(from_plain(data))
+        return CheckDetails(
+            **fields | {"directions": fields["directions"] and Directions(**fields["directions"])}
+        )
 
     def without_outputs(self) -> "CheckDetails":
         """With no rows in the large arrays."""

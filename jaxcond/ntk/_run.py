@@ -2,21 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, final
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from .._precision import coarsest_dtype, epsilon
+from .._sharding import device_count
 from .._training import PlainDescent, Progress, Recorder, chunk_length, log_spaced
-from ._optimizer import LinearPart, Watched, WatchedState
+from ._optimizer import LinearPart, Watched
 from ._outcome import directions, outcome
 from ._plan import Plan, curvature
 from ._problem import Problem
 from ._results import CheckDetails
 from ._rounding import rounding_gap
-from ._trajectories import Stretch, closed_form, real_run, recursion
+from ._trajectories import Stretch, closed_form, real_runs, recursion
 
 # Each gap is one trajectory minus another.
 _GAPS = {
@@ -30,69 +32,105 @@ def linearity_threshold(dtype: Any) -> float:
     return math.sqrt(epsilon(dtype)) / 4
 
 
-def run(problem: Problem, plan: Plan, progress: Progress | None = None) -> CheckDetails:
-    network, response = problem.network, plan.response
-    linear = LinearPart.of(plan.optimizer, network.parameters)
-    is_watched = response is not None and not isinstance(linear, PlainDescent)
+def run_together(
+    problems: Sequence[Problem], plan: Plan, progress: Progress | None = None, size: int = 1
+) -> Iterator[CheckDetails]:
+    """Trains like networks as one batch, which the last of them fills up to `size`."""
+    linear = LinearPart.of(plan.optimizer, problems[0].network.parameters)
+    is_watched = plan.response is not None and not isinstance(linear, PlainDescent)
     optimizer = Watched(plan.optimizer, linear) if is_watched else plan.optimizer  # pyright: ignore[reportArgumentType]
-    length = chunk_length(8 * 8 * problem.start.size)
-    has_flow = (
-        response is not None
-        and response.is_plain
-        and plan.loss_scale is not None
-        and problem.objective.batch_size is None
-    )
-    streams = _predictions(problem, plan, linear, length, has_flow)
-    predictor = "limit" if problem.against == "infinite_width" else "own_steps"
+    length = chunk_length(8 * 8 * problems[0].start.size)
+    comparisons = [_Comparison(problem, plan, linear, length) for problem in problems]
 
-    recorder = Recorder(log_spaced(plan.steps))
-    parameters, departure, diverged_at, dual = network.parameters, 0.0, None, None
-    for chunk in real_run(problem, optimizer, plan.steps, length):
-        stretches = {name: next(stream) for name, stream in streams.items()}
-        moved = {name: stretch.movement for name, stretch in stretches.items()}
-        moved["real"] = chunk.records.astype(np.float64) - problem.start[None]
-        records = {"outputs": chunk.records}
-        if streams:
-            dual = stretches[predictor].dual
-            records |= {"predicted": moved[predictor], "sizes": _sizes(problem, moved, predictor)}
-        recorder.add(chunk.steps, records)
-        parameters = chunk.parameters
-        if isinstance(chunk.optimizer_state, WatchedState):
-            departure = float(chunk.optimizer_state.departure)
-        is_finite = np.isfinite(moved["real"]).all(axis=1)
-        if not is_finite.all():
-            diverged_at = int(chunk.steps[np.argmin(is_finite)])
-            break
+    def own(tree: Any, index: Any) -> Any:
+        return tree if size == 1 else jax.tree.map(lambda leaf: _part(leaf, index), tree)
+
+    batch, chunk = [*problems, *[problems[-1]] * (size - len(problems))], None
+    for chunk in real_runs(batch, optimizer, plan.steps, length):
+        for index, comparison in enumerate(comparisons):
+            comparison.add(chunk.steps, own(chunk.records, np.s_[:, index]))
         if progress is not None:
             progress(int(chunk.steps[-1]), plan.steps)
+        if all(comparison.diverged_at is not None for comparison in comparisons):
+            break
+    assert chunk is not None
+    for index, comparison in enumerate(comparisons):
+        departure = own(chunk.optimizer_state.departure, index) if is_watched else 0.0
+        yield comparison.finish(own(chunk.parameters, index), float(departure))
 
-    steps, stored = recorder.stored()
-    dtype = coarsest_dtype(network.parameters, stored["outputs"])
-    outputs = stored["outputs"].astype(np.float64)
-    details = CheckDetails(
-        against=problem.against,
-        dtype=np.dtype(dtype).name,
-        steps=steps,
-        **_split(problem, "outputs", outputs),
-        **outcome(problem, outputs, parameters if diverged_at is None else None),
-        diverged_at=diverged_at,
-        has_flow=has_flow,
-        loss_scale=plan.loss_scale,
-        curvature=curvature(problem, problem.own, plan.loss_scale),
-        nonlinearity=1.0 if response is None else departure,
-    )
-    if response is None or dual is None or departure > linearity_threshold(dtype):
-        return details
-    predicted = stored["predicted"] + problem.start[None]
-    rounding = _norms(problem, rounding_gap(problem, stored["outputs"][0], dual, plan.steps)[None])
-    return dataclasses.replace(
-        details,
-        **_split(problem, "predicted", predicted),
-        **_relative(problem, recorder, stored["sizes"], rounding[0]),
-        learning_rate=response.learning_rate,
-        stability_limit=response.stability_limit,
-        directions=directions(problem, plan, has_flow, outputs, predicted),
-    )
+
+def _part(leaf: Any, index: Any) -> Any:
+    # Through the host if it is sharded, or the part would stay bound to every device.
+    return leaf[index] if device_count() == 1 else np.asarray(leaf)[index]
+
+
+@final
+class _Comparison:
+    """One real run's predictions, advanced beside it."""
+
+    def __init__(self, problem: Problem, plan: Plan, linear: Any, length: int):
+        self.problem, self.plan = problem, plan
+        self.has_flow = (
+            plan.response is not None
+            and plan.response.is_plain
+            and plan.loss_scale is not None
+            and problem.objective.batch_size is None
+        )
+        self.streams = _predictions(problem, plan, linear, length, self.has_flow)
+        self.recorder = Recorder(log_spaced(plan.steps))
+        self.diverged_at: int | None = None
+        self.dual: np.ndarray | None = None
+
+    def add(self, steps: np.ndarray, outputs: np.ndarray) -> None:
+        if self.diverged_at is not None:
+            return
+        predictor = "limit" if self.problem.against == "infinite_width" else "own_steps"
+        stretches = {name: next(stream) for name, stream in self.streams.items()}
+        moved = {name: stretch.movement for name, stretch in stretches.items()}
+        moved["real"] = outputs.astype(np.float64) - self.problem.start[None]
+        records: dict[str, Any] = {"outputs": outputs}
+        if stretches:
+            self.dual = stretches[predictor].dual
+            records |= {
+                "predicted": moved[predictor],
+                "sizes": _sizes(self.problem, moved, predictor),
+            }
+        self.recorder.add(steps, records)
+        is_finite = np.isfinite(moved["real"]).all(axis=1)
+        if not is_finite.all():
+            self.diverged_at = int(steps[np.argmin(is_finite)])
+
+    def finish(self, parameters: Any, departure: float) -> CheckDetails:
+        problem, plan, response = self.problem, self.plan, self.plan.response
+        steps, stored = self.recorder.stored()
+        dtype = coarsest_dtype(problem.network.parameters, stored["outputs"])
+        outputs = stored["outputs"].astype(np.float64)
+        details = CheckDetails(
+            against=problem.against,
+            dtype=np.dtype(dtype).name,
+            steps=steps,
+            **_split(problem, "outputs", outputs),
+            **outcome(problem, outputs, parameters if self.diverged_at is None else None),
+            diverged_at=self.diverged_at,
+            has_flow=self.has_flow,
+            loss_scale=plan.loss_scale,
+            curvature=curvature(problem, problem.own, plan.loss_scale),
+            nonlinearity=1.0 if response is None else departure,
+        )
+        if response is None or self.dual is None or departure > linearity_threshold(dtype):
+            return details
+        predicted = stored["predicted"] + problem.start[None]
+        rounding = rounding_gap(problem, stored["outputs"][0], self.dual, plan.steps)
+        return dataclasses.replace(
+            details,
+            **_split(problem, "predicted", predicted),
+            **_relative(
+                problem, self.recorder, stored["sizes"], _norms(problem, rounding[None])[0]
+            ),
+            learning_rate=response.learning_rate,
+            stability_limit=response.stability_limit,
+            directions=directions(problem, plan, self.has_flow, outputs, predicted),
+        )
 
 
 def _predictions(

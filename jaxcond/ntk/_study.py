@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, final
 
 import equinox as eqx
@@ -11,15 +12,22 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from .._errors import InputError
+from .._hosts import Hosts
+from .._memory import device_bytes
+from .._sharding import device_count
 from .._training import Optimizer, Progress
 from .._validation import count
+from ..report import to_plain
+from . import _signatures as signatures
+from ._directory import Directory
 from ._plan import Plan
 from ._problem import Problem, require_model_room
 from ._results import CheckDetails
-from ._run import run
+from ._run import run_together
 
 MakeModel = Callable[[int, PRNGKeyArray], PyTree]
 Runs = dict[int, list[CheckDetails]]
+Pieces = dict[tuple[int, int], CheckDetails]
 
 
 def checked_counts(name: str, values: Iterable[int]) -> list[int]:
@@ -29,13 +37,13 @@ def checked_counts(name: str, values: Iterable[int]) -> list[int]:
     return sorted({count(name, value) for value in listed})
 
 
-def part_of(progress: Progress | None, index: int, parts: int) -> Progress | None:
-    """Reports one of several equal parts as progress on the whole."""
-    return progress and functools.partial(_relay, progress, index, parts)
+def part_of(progress: Progress | None, index: int, parts: int, size: int = 1) -> Progress | None:
+    """Reports `size` of several equal parts as progress on the whole."""
+    return progress and functools.partial(_relay, progress, index, parts, size)
 
 
-def _relay(progress: Progress, index: int, parts: int, done: int, total: int) -> None:
-    progress(index * total + done, parts * total)
+def _relay(progress: Progress, index: int, parts: int, size: int, done: int, total: int) -> None:
+    progress(index * total + size * done, parts * total)
 
 
 @final
@@ -72,21 +80,110 @@ class Study:
             return
         require_model_room(shapes)
 
-    def measure(self, widths: Sequence[int], seeds: int, progress: Progress | None) -> Runs:
-        """Only the first run at the widest width keeps its outputs, so that memory stays flat."""
+    def measure(
+        self,
+        widths: Sequence[int],
+        seeds: int,
+        progress: Progress | None,
+        directory: Directory | None = None,
+        distributed: bool = False,
+    ) -> Runs:
+        """Only each width's first run keeps its outputs, so that memory stays flat."""
         self.require_room(widths[-1])
-        runs: Runs = {width: [] for width in widths}
+        hosts, first = (
+            Hosts(distributed),
+            functools.lru_cache(1)(lambda width: self.problem(width, 0)),
+        )
         steps = self.steps
+        if steps is None and directory is not None and directory.settings is not None:
+            steps = directory.settings.get("steps")
         # The widest goes first: it is nearest to the limit, from which the run's length is chosen.
-        for width in reversed(widths):
-            plan = None
-            for seed in range(seeds):
-                problem, done = self.problem(width, seed), sum(map(len, runs.values()))
-                plan = plan or Plan.of(problem, self.optimizer, steps)
-                steps = plan.steps
-                result = run(problem, plan, part_of(progress, done, len(widths) * seeds))
-                runs[width].append(result if done == 0 else result.without_outputs())
-        return runs
+        steps = hosts.gather(
+            Plan.of(first(widths[-1]), self.optimizer, steps, for_any_start=True).steps
+        )[0]
+        wanted = [(width, seed) for width in reversed(widths) for seed in range(seeds)]
+        pieces: Pieces = {}
+        if directory is not None:
+            self._open(directory, first, widths, steps)
+            pieces = {place: run for place in wanted if (run := directory.load(*place))}
+        pieces = _shared(hosts, pieces)
+
+        own = [place for place in wanted if place not in pieces][hosts.index :: hosts.count]
+        made: Pieces = {}
+        for width in dict.fromkeys(width for width, _ in own):
+            if directory is not None and width not in directory.widths:
+                directory.begin_width(width, signatures.of_model(first(width)))
+            plan = Plan.of(first(width), self.optimizer, steps)
+            for group, size in self._groups(
+                first(width), width, [seed for w, seed in own if w == width]
+            ):
+                relay = part_of(progress, len(made), len(own), len(group))
+                for seed, run in zip(
+                    group, run_together(list(group.values()), plan, relay, size), strict=True
+                ):
+                    made[width, seed] = run if seed == 0 else run.without_outputs()
+                    if directory is not None:
+                        directory.save(width, seed, made[width, seed])
+        pieces |= _shared(hosts, made)
+        return {width: [pieces[width, seed] for seed in range(seeds)] for width in widths}
+
+    def _open(
+        self,
+        directory: Directory,
+        first: Callable[[int], Problem],
+        widths: Sequence[int],
+        steps: int,
+    ) -> None:
+        problem = first(widths[-1])
+        settings = {
+            "x": signatures.digest(self.x),
+            "y": signatures.digest(np.ravel(self.y)),
+            "x_test": signatures.digest(self.options.get("x_test")),
+            "key": np.asarray(jax.random.key_data(self.key)).tolist(),
+            "steps": steps,
+            "batch_size": problem.objective.batch_size,
+            "loss": signatures.of_loss(problem),
+            "optimizer": signatures.of_optimizer(self.optimizer, problem, steps),
+        }
+        # With no width in common, one stored width still shows whether the model is the same.
+        compared = [width for width in directory.widths if width in widths] or directory.widths[:1]
+        directory.verify(settings, {})
+        directory.verify(settings, {width: signatures.of_model(first(width)) for width in compared})
+        directory.begin(settings)
+
+    def _groups(
+        self, first: Problem, width: int, seeds: list[int]
+    ) -> Iterator[tuple[dict[int, Problem], int]]:
+        """Seeds that train as one batch, and its size, which stays so that it compiles once."""
+        # On a CPU a batch only pushes the weights out of the cache.
+        fitting = (
+            1
+            if jax.default_backend() == "cpu"
+            else max(device_bytes() // (2 * first.bytes_needed), 1)
+        )
+        rounds = math.ceil(len(seeds) / (fitting * device_count()))
+        size = device_count() * math.ceil(len(seeds) / (rounds * device_count()))
+        for start in range(0, len(seeds), size):
+            group = {
+                seed: self.problem(width, seed) if seed else first
+                for seed in seeds[start : start + size]
+            }
+            if all(problem.is_like(first) for problem in group.values()):
+                yield (
+                    {seed: problem.sharing_limit_of(first) for seed, problem in group.items()},
+                    size,
+                )
+            else:
+                yield from (({seed: problem}, 1) for seed, problem in group.items())
+
+
+def _shared(hosts: Hosts, pieces: Pieces) -> Pieces:
+    if hosts.count == 1:
+        return pieces
+    lists = hosts.gather([[*place, to_plain(run)] for place, run in pieces.items()])
+    return {
+        (width, seed): CheckDetails.from_plain(run) for part in lists for width, seed, run in part
+    }
 
 
 @jax.jit

@@ -1,4 +1,5 @@
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -11,6 +12,7 @@ from .._validation import count, positive, random_key
 from ..report import Condition, Report, Verdict
 from ._check import claimed, judge, remarks
 from ._conditions import CAUSES, budget_conditions, linear_optimizer, precision, stable_step
+from ._directory import Directory
 from ._network import Apply
 from ._objective import Loss
 from ._results import CheckDetails
@@ -25,6 +27,8 @@ def sweep(
     *,
     widths: Iterable[int],
     seeds: int,
+    directory: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
     against: str = "auto",
     optimizer: Optimizer | None = None,
     steps: int | None = None,
@@ -46,6 +50,10 @@ def sweep(
 
     All runs take the same number of steps. The default learning rate is chosen once per width,
     and is the same for all widths that share an infinite-width kernel.
+
+    Seeds train in batches over all devices. With a `directory`, each finished run is stored there,
+    and a later call goes on from it. With `distributed`, every process of `jax.distributed` makes
+    this same call, takes a share of the runs, and gets the whole report.
     """
     widths = checked_counts("widths", widths)
     seeds, tolerance = count("seeds", seeds), positive("tolerance", tolerance)
@@ -53,7 +61,10 @@ def sweep(
     key = jax.random.key(0) if key is None else random_key(key)
     options = {"against": against, "loss": loss, "batch_size": batch_size, "x_test": x_test}
     options |= {"trainable": trainable, "apply": apply}
-    runs = Study(make_model, x, y, options, optimizer, steps, key).measure(widths, seeds, progress)
+    study = Study(make_model, x, y, options, optimizer, steps, key)
+    runs = study.measure(
+        widths, seeds, progress, None if directory is None else Directory(directory), distributed
+    )
 
     details = SweepDetails.of(widths, list(runs.values()), tolerance)
     widest = runs[widths[-1]]

@@ -1,6 +1,6 @@
 """The real run and the frozen-kernel runs, as streams of outputs that advance together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, final
 
 import equinox as eqx
@@ -48,9 +48,17 @@ class _RealRule(eqx.Module):
         return found._replace(record=jnp.concatenate(outputs, axis=None))
 
 
-def real_run(problem: Problem, optimizer: Optimizer, steps: int, length: int) -> Iterator[Chunk]:
-    rule = _RealRule(problem.network.at(None), problem.x, problem.x_test, problem.objective)
-    return run_chunks(rule, problem.network.parameters, optimizer, steps, length=length)
+def real_runs(
+    problems: Sequence[Problem], optimizer: Optimizer, steps: int, length: int
+) -> Iterator[Chunk]:
+    first, *others = (
+        (
+            _RealRule(each.network.at(None), each.x, each.x_test, each.objective),
+            each.network.parameters,
+        )
+        for each in problems
+    )
+    return run_chunks(*first, optimizer, steps, length=length, others=others)
 
 
 @final

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._memory import require_memory
 from .._precision import full_products
 from .._random import bulk_key, uniform
+from .._sharding import on_all_devices, spread
 from .._validation import count, random_key
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined, undefined_states
@@ -39,7 +40,8 @@ def rollout(mdp: MDP, policy: Policy, *, episodes: int, steps: int, key: PRNGKey
         f"Keeping {episodes:,} episodes of {steps:,} steps",
         "Draw fewer at a time; `policy.check` does so for any number.",
     )
-    drawn, undefined = _rollout(checked_mdp(mdp), policy, episodes, steps, random_key(key))
+    with on_all_devices(mdp, policy, key):
+        drawn, undefined = _rollout(checked_mdp(mdp), policy, episodes, steps, random_key(key))
     require_defined(undefined)
     return drawn
 
@@ -91,7 +93,7 @@ def _rollout(
     next_rows = table(
         jnp.asarray(outcomes.next_states + size * outcomes.ends, jnp.int32), own + size
     )
-    draws = uniform(bulk_key(key), (steps + 1, episodes))
+    draws = spread(uniform(bulk_key(key), (steps + 1, episodes)), 1)
     rows = _choose(
         _thresholds(jnp.asarray(mdp.start)[None]), jnp.zeros(episodes, jnp.int32), draws[0]
     )

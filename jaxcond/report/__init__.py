@@ -1,6 +1,7 @@
 """What a check returns, and its text, JSON, HTML and plots. No topic is known here."""
 
 from ._condition import Condition, Role
+from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
 from ._figures import as_label, draw_agreement
 from ._report import Report, Verdict
@@ -16,5 +17,7 @@ __all__ = [
     "Verdict",
     "as_label",
     "draw_agreement",
+    "from_plain",
     "printable",
+    "to_plain",
 ]
