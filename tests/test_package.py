@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -62,3 +63,8 @@ def test_documented_examples_run_and_print_what_they_say(page, tmp_path, monkeyp
     printed = capsys.readouterr().out.splitlines()
     for promised in re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE):
         assert promised in printed
+
+
+def test_the_api_reference_is_current():
+    reference = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
+    assert reference == (ROOT / "docs" / "api.md").read_text("utf-8"), "Run docs/make_api.py."

@@ -13,6 +13,7 @@ from ._mds import mds
 from ._ntk import ntk
 from ._policy import policy
 from ._readout import readout
+from ._verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -33,7 +34,7 @@ def _overview() -> None:
     use_compilation_cache()
 
 
-for command in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout):
+for command in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout, verify):
     app.command()(command)
 
 

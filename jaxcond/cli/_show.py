@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 if TYPE_CHECKING:
-    from ..report import Report
+    from ..report import Collection, Report
 
 
 @contextlib.contextmanager
@@ -31,11 +31,15 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         yield update
 
 
-def show(report: "Report", *, as_json: bool, out: Path | None, strict: bool) -> None:
+def publish(report: "Report | Collection", *, as_json: bool, out: Path | None) -> None:
     # Printed first, so that a full disk does not cost the result.
     print(report.to_json() if as_json else report)
     if out is not None:
         report.save(out)
         typer.echo(f"Saved {out}", err=True)
+
+
+def show(report: "Report", *, as_json: bool, out: Path | None, strict: bool) -> None:
+    publish(report, as_json=as_json, out=out)
     if strict and report.verdict != "holds":
         raise typer.Exit(1)

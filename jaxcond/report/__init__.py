@@ -1,5 +1,6 @@
 """What a check returns, and its text, JSON, HTML and plots. No topic is known here."""
 
+from ._collection import Collection
 from ._condition import Condition, Role
 from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
@@ -9,6 +10,7 @@ from ._text import printable
 
 __all__ = [
     "AbstractDetails",
+    "Collection",
     "Condition",
     "Panel",
     "Report",

@@ -16,7 +16,11 @@ _IMAGE = re.compile(r'<img alt="([^"]*)" src="data:image/png;base64,([\w+/=]*)">
 Images = Sequence[dict[str, str]]
 
 
-def to_html(report: "Report", template: str) -> str:
+def _images_of(report: "Report") -> Images:
+    return report.images or [to_image(panel) for panel in report.panels()]
+
+
+def render(template: str, **content: object) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -29,8 +33,7 @@ def to_html(report: "Report", template: str) -> str:
     environment.filters["cell"] = cell
     # Sorted keys would lose the order of the conditions.
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False}
-    images = report.images or [to_image(panel) for panel in report.panels()]
-    return environment.get_template(template).render(report=report, images=images)
+    return environment.get_template(template).render(images_of=_images_of, **content)
 
 
 def read_page(page: str) -> tuple[str, Images]:

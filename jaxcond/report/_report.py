@@ -13,7 +13,7 @@ from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
 from ._environment import describe_environment
 from ._figures import conditions_panel, to_figure
-from ._html import Images, read_page, to_html
+from ._html import Images, read_page, render
 from ._text import to_text
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained `.html` page, or `.json`."""
         path = check_destination(path)
-        write_whole(path, self.to_json() if _is_json(path) else to_html(self, "page.html"))
+        write_whole(path, self.to_json() if is_json(path) else render("page.html", report=self))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
@@ -126,7 +126,7 @@ class Report:
         path = Path(path)
         try:
             text = path.read_text(encoding="utf-8-sig")
-            text, images = (text, ()) if _is_json(path) else read_page(text)
+            text, images = (text, ()) if is_json(path) else read_page(text)
             data = json.loads(text)
             version = data["format"]
             if version == FORMAT:
@@ -155,7 +155,7 @@ class Report:
         )
 
     def _repr_html_(self) -> str:
-        return to_html(self, "report.html")
+        return render("report.html", report=self)
 
 
 def _from_data(data: dict[str, Any], images: Images) -> Report:
@@ -170,5 +170,5 @@ def _from_data(data: dict[str, Any], images: Images) -> Report:
     )
 
 
-def _is_json(path: Path) -> bool:
+def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"

@@ -35,7 +35,7 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _table(table: Table) -> str:
+def table_text(table: Table) -> str:
     rows = [[printable(item) for item in row] for row in (table.header, *table.rows) if row]
     return "\n".join([printable(table.title), *_aligned(rows)])
 
@@ -63,7 +63,7 @@ def to_text(report: "Report") -> str:
     ]
     if report.failed:
         summary.append(f"Failed: {', '.join(report.failed)}")
-    blocks = ["\n".join(summary), *map(_table, report.tables)]
+    blocks = ["\n".join(summary), *map(table_text, report.tables)]
     if report.conditions:
         blocks.append(_conditions(report))
     if report.notes:

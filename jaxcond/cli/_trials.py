@@ -1,0 +1,120 @@
+"""Each of the seven results, once inside its conditions and once with one broken on purpose."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.spatial.distance import pdist
+
+from .. import boltzmann, conjoint, deep_linear, mds, nn, ntk, policy, readout
+from ..report import Report
+
+
+class Outcome(NamedTuple):
+    """A report, and one number of it as the formula has it and as it was measured."""
+
+    report: Report
+    quantity: str
+    predicted: float
+    measured: float
+
+
+class Trial(NamedTuple):
+    """`broken` is the condition that must be named first, or `None` if the claim must hold."""
+
+    result: str
+    setting: str
+    broken: str | None
+    run: Callable[[bool, int], Outcome]
+
+    def is_expected(self, report: Report) -> bool:
+        wanted = ("holds", ()) if self.broken is None else ("breaks", (self.broken,))
+        return (report.verdict, report.failed[:1]) == wanted
+
+
+def _worst(quantity: str, report: Report, predicted: np.ndarray, measured: np.ndarray) -> Outcome:
+    """The entry on which the two differ most, or the largest if they all agree."""
+    predicted, measured = np.ravel(predicted), np.ravel(measured)
+    index = np.argmax(np.abs(predicted - measured) + 1e-6 * np.abs(predicted))
+    return Outcome(report, quantity, float(predicted[index]), float(measured[index]))
+
+
+def _tangent_kernel(inside: bool, seed: int) -> Outcome:
+    x, y = ntk.examples.smooth_regression(16)
+    parameterization = "ntk" if inside else "mup"
+    model = nn.MLP(
+        6,
+        1,
+        16384,
+        1,
+        activation="erf",
+        parameterization=parameterization,
+        key=jax.random.key(seed),
+    )
+    report = ntk.check(model, x, 5 * y, steps=200)
+    return _worst("output", report, report.details.predicted, report.details.outputs)
+
+
+def _s_curve(inside: bool, seed: int) -> Outcome:
+    x, y = deep_linear.examples.hierarchy()
+    x = x if inside else 1.3 * x
+    model = deep_linear.DeepLinear.aligned(x, y, layers=2, a0=0.005, key=jax.random.key(seed))
+    report = deep_linear.check(model, x, y)
+    return _worst("mode", report, report.details.predicted, report.details.modes)
+
+
+def _policy_gradient(inside: bool, seed: int) -> Outcome:
+    report = policy.check(
+        *policy.examples.not_a_gradient(), gamma_t=inside, key=jax.random.key(seed)
+    )
+    return _worst("∂J/∂θ", report, report.details.gradient, report.details.samples.mean)
+
+
+def _projection(inside: bool, seed: int) -> Outcome:
+    data = boltzmann.examples.parity(3)
+    start = boltzmann.BoltzmannMachine.random(3, scale=0, key=jax.random.key(seed))
+    weights = np.array([1, 2, 3, 4])
+    model = boltzmann.fit(start, data, weights=weights) if inside else start
+    report = boltzmann.check(model, data, weights=weights)
+    return _worst("moment", report, report.details.clamped, report.details.free)
+
+
+def _scaling(inside: bool, seed: int) -> Outcome:
+    plane = pdist(np.random.default_rng(seed).normal(size=(12, 2)))
+    distances = plane if inside else mds.examples.ring_road()[np.triu_indices(12, 1)]
+    report = mds.check(distances, kind="distance")
+    return _worst("distance", report, distances, pdist(report.details.coordinates))
+
+
+def _additivity(inside: bool, seed: int) -> Outcome:
+    additive = np.exp(np.add.outer(*np.random.default_rng(seed).normal(size=(2, 4))))
+    report = conjoint.check(additive if inside else np.array([[1, 2, 6], [3, 4, 7], [5, 8, 9]]))
+    return Outcome(report, "share out of order", 0.0, report.error or 0.0)
+
+
+def _readout(inside: bool, seed: int) -> Outcome:
+    response, weights, stimulus = readout.examples.population(seed=seed)
+    transform = readout.examples.mixing(seed=seed)
+    report = readout.check(
+        response, weights, stimulus, transform=transform, new_weights=None if inside else weights
+    )
+    return _worst("wᵀJ", report, report.details.sensitivity, report.details.new_sensitivity)
+
+
+TRIALS = (
+    Trial("tangent kernel", "width 16384", None, _tangent_kernel),
+    Trial("tangent kernel", "the same under muP", "constant_kernel", _tangent_kernel),
+    Trial("S-curve", "whitened inputs", None, _s_curve),
+    Trial("S-curve", "inputs times 1.3", "whitened", _s_curve),
+    Trial("policy gradient", "with γ^t", None, _policy_gradient),
+    Trial("policy gradient", "without γ^t", "unbiased", _policy_gradient),
+    Trial("Boltzmann", "fitted", None, _projection),
+    Trial("Boltzmann", "not fitted", "moments_match", _projection),
+    Trial("classical MDS", "points in a plane", None, _scaling),
+    Trial("classical MDS", "a ring road", "euclidean", _scaling),
+    Trial("additivity", "exp(row + column)", None, _additivity),
+    Trial("additivity", "independence only", "double_cancellation", _additivity),
+    Trial("readout", "weights carried", None, _readout),
+    Trial("readout", "weights kept", "weights_carried", _readout),
+)

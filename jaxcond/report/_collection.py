@@ -1,0 +1,32 @@
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import final
+
+from .._output import check_destination, write_whole
+from ._details import Table
+from ._html import render
+from ._report import Report, is_json
+from ._text import table_text
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Collection:
+    """Reports by title, under one summary. As JSON it is the list of the reports."""
+
+    summary: Table
+    reports: Mapping[str, Report]
+
+    def to_json(self) -> str:
+        return json.dumps([report.to_data() for report in self.reports.values()], allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        path = check_destination(path)
+        write_whole(
+            path, self.to_json() if is_json(path) else render("collection.html", collection=self)
+        )
+
+    def __str__(self) -> str:
+        return table_text(self.summary)
