@@ -1,0 +1,75 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxcond import Report
+
+EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+HOLDS, BREAKS = ("holds", None), ("breaks", None)
+
+# Every lesson has a `formula` and a run `inside` its conditions, which hold. These are its other
+# reports, each with its verdict and a condition that must fail.
+LESSONS = {
+    "1_boltzmann": {"broken": ("breaks", "finite_optimum"), "chased": ("holds", "finite_optimum")},
+    "2_tangent_kernel": {"mistake": BREAKS, "broken": ("breaks", "constant_kernel")},
+    "3_s_curve": {"broken": ("breaks", "whitened")},
+    "4_policy_gradient": {"mistake": BREAKS, "broken": ("breaks", "conservative")},
+    "5_distances": {"broken": ("breaks", "euclidean")},
+    "6_additive_scales": {
+        "mistake": BREAKS,
+        "broken": ("breaks", "double_cancellation"),
+        "hidden": ("breaks", "additive"),
+    },
+    "7_readout": {"broken": ("breaks", "weights_carried"), "refit": ("breaks", "penalty_carried")},
+    "8_your_own_formula": {"mistake": BREAKS, "convergence": HOLDS, "broken": BREAKS},
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXCOND_QUICK", "1")
+    monkeypatch.delenv("JAXCOND_OUT", raising=False)
+    return lambda name: runpy.run_path(str(EXPERIMENTS / f"{name}.py"), run_name="__main__")
+
+
+def test_every_script_is_tested_and_listed():
+    lessons, studies = (sorted(EXPERIMENTS.glob(f"{name}/*.py")) for name in ("lessons", "studies"))
+    assert [path.stem for path in lessons] == list(LESSONS)
+    assert [path.stem for path in studies] == ["digits_width", "frozen_lake_discount"]
+    readme = (EXPERIMENTS / "README.md").read_text(encoding="utf-8")
+    assert all(f"({path.parent.name}/{path.name})" in readme for path in lessons + studies)
+
+
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_lesson_gives_the_verdicts_it_teaches(lesson, run, tmp_path):
+    names = run(f"lessons/{lesson}")
+    reports = {name: value for name, value in names.items() if isinstance(value, Report)}
+    expected = {"formula": HOLDS, "inside": HOLDS, **LESSONS[lesson]}
+    assert reports.keys() == expected.keys()
+    for name, (verdict, condition) in expected.items():
+        assert reports[name].verdict == verdict, name
+        assert condition is None or condition in reports[name].failed, name
+    assert not any(tmp_path.iterdir())
+
+
+def test_narrow_networks_break_on_digits_and_width_helps(run, tmp_path):
+    reports = run("studies/digits_width")["reports"]
+    assert list(reports) == ["mlp", "cnn"]
+    for report in reports.values():
+        narrow, wide = report.details.errors
+        assert np.isfinite(narrow).all() and (narrow > report.tolerance).all()
+        assert np.log(wide).mean() < np.log(narrow).mean()
+    assert not any(tmp_path.iterdir())
+
+
+def test_dropping_the_discount_matters_less_as_it_nears_one(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCOND_OUT", "saved")
+    results = run("studies/frozen_lake_discount")["results"]
+    assert results["verdict"].tolist() == ["breaks", "holds"]
+    far, near = results["cost"]
+    assert abs(near) < far
+    assert (results["J with"] > results["J at start"]).all()
+    assert [path.name for path in tmp_path.rglob("*.*")] == ["frozen_lake.csv"]
