@@ -44,8 +44,10 @@ def is_floating(leaf: Any) -> bool:
 
 def to_float64(tree: Tree) -> Tree:
     """Floating leaves as NumPy float64, which no device or scope can narrow."""
+    # A view is a new object. JAX remembers an array that a compiled function closed over as
+    # float32.
     return jax.tree.map(
-        lambda leaf: np.asarray(leaf, np.float64) if is_floating(leaf) else leaf, tree
+        lambda leaf: np.asarray(leaf, np.float64).view() if is_floating(leaf) else leaf, tree
     )
 
 
@@ -79,6 +81,7 @@ def on_device(tree: Tree, dtype: Any = None) -> Tree:
             and device_has_float64()
         ):
             return leaf.astype(wanted)
-        return jax.device_put(leaf if leaf.dtype == wanted else np.asarray(leaf).astype(wanted))
+        is_ready = isinstance(leaf, jax.Array) and leaf.dtype == wanted
+        return leaf if is_ready else jax.device_put(np.asarray(leaf, wanted).view())
 
     return jax.tree.map(move, tree)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._closures import Detached
 from .._errors import InputError
 from .._parameters import split_parameters
 
@@ -34,7 +35,9 @@ class Network(eqx.Module):
 
     def __call__(self, example: Array) -> Array:
         model = eqx.combine(self.parameters, self.rest)
-        return model(example) if self.apply is None else self.apply(model, example)
+        return (
+            Detached(model)(example) if self.apply is None else Detached(self.apply)(model, example)
+        )
 
     def output_shape(self, name: str, x: Any) -> tuple[int, ...]:
         """The shape of one example's outputs, or an error that says why the model cannot run."""

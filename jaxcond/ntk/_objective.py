@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._closures import Detached
 from .._errors import InputError
 from .._precision import AnyArray
 from .._validation import count
@@ -48,6 +49,7 @@ class Objective(eqx.Module):
             raise InputError(f"`batch_size` is {batch_size}, but there are only {size} examples.")
         batch_size = None if batch_size in (None, size) else int(batch_size)
         if loss is not None:
+            loss = Detached(loss)
             return Objective(loss, _shaped_for(loss, y, outputs), batch_size, key)
         if [n for n in y.shape[1:] if n > 1] != [n for n in outputs.shape[1:] if n > 1] and not (
             y.size == outputs.size and 2 in (y.ndim, outputs.ndim)
@@ -77,7 +79,7 @@ def _shaped_for(loss: Loss, y: Any, outputs: jax.ShapeDtypeStruct) -> Any:
     def outcome(labels: Any, promotion: str) -> Any:
         with jax.numpy_rank_promotion(promotion):
             try:
-                return jax.eval_shape(loss, outputs, labels)
+                return eqx.filter_eval_shape(loss, outputs, labels)
             except Exception as error:
                 return error
 

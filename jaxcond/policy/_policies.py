@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from .._closures import Detached
 from .._errors import InputError
 from .._parameters import FixedArray
 from .._precision import AnyArray
@@ -120,7 +121,7 @@ class MLPPolicy(eqx.Module):
 
 def logits_at(policy: Policy, states: Int[Array, " n"]) -> Float[Array, "n actions"]:
     try:
-        logits = jax.vmap(policy)(states)
+        logits = jax.vmap(Detached(policy))(states)
     except (TypeError, IndexError) as error:
         raise InputError(
             "`policy` must map a state's index, a traced integer, to logits. Index JAX arrays with "

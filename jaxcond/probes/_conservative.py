@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._closures import Detached
 from .._precision import epsilon, float64_scope
 from .._validation import count
 from ..report import Report
@@ -73,7 +74,7 @@ class _FlatField(eqx.Module):
 
     def __call__(self, vector: Vector) -> Array:
         tree = eqx.combine(self.layout.unflatten(vector), self.rest)
-        return self.layout.flatten(self.field(tree), "`field(x)`")
+        return self.layout.flatten(Detached(self.field)(tree), "`field(x)`")
 
 
 @eqx.filter_jit

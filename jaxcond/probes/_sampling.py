@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._closures import Detached
 from .._precision import full_products
 from ._vectors import Layout
 
@@ -23,7 +24,7 @@ class _Draw(eqx.Module):
     layout: Layout = eqx.field(static=True)
 
     def __call__(self, key: PRNGKeyArray) -> Array:
-        return self.layout.flatten(self.estimator(key), "`estimator(key)`")
+        return self.layout.flatten(Detached(self.estimator)(key), "`estimator(key)`")
 
 
 @eqx.filter_jit

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from .._closures import Detached
 from .._errors import InputError
 from .._precision import AnyArray, coarsest_dtype, epsilon, full_products
 from .._validation import floating_array
@@ -34,7 +35,7 @@ def checked_stimulus(stimulus: Any) -> AnyArray:
 
 def respond(response: Response, stimulus: Array) -> Float[Array, " units"]:
     try:
-        responses = jnp.asarray(response(stimulus))
+        responses = jnp.asarray(Detached(response)(stimulus))
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(
             f"`response` cannot run on a stimulus of shape {stimulus.shape}. Write it with "

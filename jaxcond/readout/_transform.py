@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._errors import InputError
-from .._precision import coarsest_dtype, epsilon
+from .._precision import coarsest_dtype, epsilon, to_float64
 from .._validation import floating_array, positive
 from ..report import Condition, Verdict
 
@@ -37,7 +37,7 @@ class Transform:
         dtype = coarsest_dtype(given, others)
         rounding = epsilon(dtype)
         tolerance = math.sqrt(rounding) if tolerance is None else positive("tolerance", tolerance)
-        matrix = np.asarray(given, np.float64)
+        matrix = np.asarray(to_float64(given))
         values = np.linalg.svd(matrix, compute_uv=False)
         is_singular = len(values) < units or values[-1] <= 2 * rounding * values[0]
         condition_number = math.inf if is_singular else float(values[0] / values[-1])
