@@ -6,6 +6,9 @@ import optax
 import pytest
 
 from jaxcond import Estimate, InputError, Report, nn, ntk
+from jaxcond.ntk._plan import Plan
+from jaxcond.ntk._run import run_together
+from jaxcond.ntk._study import Study
 
 X, Y = ntk.examples.smooth_regression(12, 4)
 WIDTHS = [64, 512, 4096]
@@ -111,3 +114,19 @@ def test_a_model_without_a_rule_is_swept_against_its_linearisation():
 def test_bad_input(change, message):
     with pytest.raises(InputError, match=message):
         ntk.sweep(**{"make_model": shallow, "x": X, "y": Y, "widths": [8], "seeds": 2} | change)
+
+
+def test_a_batch_on_one_device_equals_single_runs_even_if_one_diverges():
+    def relu(width, key):
+        return nn.MLP(4, 1, width, 1, key=key)
+
+    options = {"against": "linearized", "trainable": None, "apply": None}
+    study = Study(relu, X, Y, options, optax.sgd(0.01, 0.5), 300, jax.random.key(0))
+    problems = [study.problem(8, seed) for seed in range(2)]
+    problems[0] = problems[0].with_output_scale(1e-6)
+    plan = Plan.of(problems[1], study.optimizer, study.steps)
+    together = list(run_together(problems, plan, size=3))
+    alone = [next(run_together([problem], plan)) for problem in problems]
+    assert [run.diverged_at is None for run in together] == [False, True]
+    assert [run.error for run in together] == pytest.approx([run.error for run in alone], rel=1e-3)
+    assert together[1].kernel_change == pytest.approx(alone[1].kernel_change, rel=1e-3)
