@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import matplotlib
 import pytest
@@ -6,6 +8,14 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' own reference answers need full float32 products on an accelerator too.
 jax.config.update("jax_default_matmul_precision", "highest")
 matplotlib.use("agg")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Each holds memory maps, and past Linux's limit of 65,530 the compiler crashes."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture
