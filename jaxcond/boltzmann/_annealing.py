@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._estimate import Estimate
 from .._moments import FEWEST_EVENTS
 from .._precision import float64_scope, to_float64
-from .._random import bulk_key
 from .._validation import count, random_key
 from ._gibbs import Colouring, States, coin_flips, find_colouring, sweeper_for
 from ._models import AbstractMachine, checked_machine, in_one_dtype
@@ -69,7 +68,7 @@ def _log_weights(
     key: PRNGKeyArray,
 ) -> Float[Array, " chains"]:
     sweeper = sweeper_for(in_one_dtype(model), colouring)
-    start_key, key = jax.random.split(bulk_key(key))
+    start_key, key = jax.random.split(key)
 
     def advance(index: Array, carry: tuple[States, Array]) -> tuple[States, Array]:
         states, logs = carry

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._memory import require_memory
 from .._precision import AnyArray, full_products, on_device
-from .._random import bulk_key
 from .._validation import host_generator
 from ._gibbs import Colouring, Held, States, find_colouring, sweeper_for
 from ._models import AbstractMachine, in_one_dtype
@@ -95,7 +94,7 @@ def _averages(
     """After as many sweeps of burn-in: each group's statistics, and each chain's own averages."""
     model = in_one_dtype(model)
     sweeper, dtype = sweeper_for(model, colouring), jax.tree.leaves(model)[0].dtype
-    burn_key, key = jax.random.split(bulk_key(key))
+    burn_key, key = jax.random.split(key)
     groups, units, size = starts.shape
 
     def by_group(columns: Array) -> Array:

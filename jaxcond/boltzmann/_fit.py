@@ -9,7 +9,6 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 
 from .._errors import InputError
 from .._precision import float64_scope, on_device, to_float64, to_numpy
-from .._random import bulk_key
 from .._training import Optimizer, checked_optimizer, run_chunks
 from .._validation import count, one_of, random_key
 from ._contrastive import Contrast, bounds_of, default_optimizer, first_chains
@@ -149,7 +148,7 @@ def _contrast(
     visit: Visit,
 ) -> Point:
     colouring, model = find_colouring(model, is_fixed=False), in_one_dtype(model)
-    start_key, key = jax.random.split(bulk_key(key))
+    start_key, key = jax.random.split(key)
     rule = Contrast(
         colouring, *on_device((data.rows, bounds_of(data.shares))), batch_size, sweeps, key
     )

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Shaped
 from .._errors import InputError
 from .._memory import require_memory
 from .._precision import full_products
-from .._random import bulk_key, uniform
+from .._random import uniform
 from .._sharding import on_all_devices, spread
 from .._validation import count, is_concrete, random_key, real_array
 from ._gibbs import (
@@ -89,7 +89,7 @@ def _sample(
 ) -> Array:
     model = jax.lax.stop_gradient(in_one_dtype(model))
     dtype, replicas = jax.tree.leaves(model)[0].dtype, 1 if betas is None else len(betas)
-    start_key, key = jax.random.split(bulk_key(key))
+    start_key, key = jax.random.split(key)
     if start is None:
         states = coin_flips(start_key, (model.units, replicas * chains), dtype)
     else:

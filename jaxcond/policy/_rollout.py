@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._memory import require_memory
 from .._precision import full_products
-from .._random import bulk_key, uniform
+from .._random import uniform
 from .._sharding import on_all_devices, spread
 from .._validation import count, random_key
 from ._mdp import MDP, checked_mdp
@@ -93,7 +93,7 @@ def _rollout(
     next_rows = table(
         jnp.asarray(outcomes.next_states + size * outcomes.ends, jnp.int32), own + size
     )
-    draws = spread(uniform(bulk_key(key), (steps + 1, episodes)), 1)
+    draws = spread(uniform(key, (steps + 1, episodes)), 1)
     rows = _choose(
         _thresholds(jnp.asarray(mdp.start)[None]), jnp.zeros(episodes, jnp.int32), draws[0]
     )
