@@ -87,7 +87,9 @@ def test_bars_and_stripes_approach_their_entropy():
 def test_masked_edges_stay_zero_and_every_method_fits(method):
     chain = np.abs(np.subtract.outer(range(4), range(4))) == 1
     start = BoltzmannMachine(np.zeros((4, 4)), np.zeros(4), mask=chain)
-    fitted = boltzmann.fit(start, ROWS, weights=SHARES, method=method, key=KEY, sweeps=5)
+    # Enough chains that their noise is a fifth of the tolerance.
+    options = {"method": method, "key": KEY, "sweeps": 5, "batch_size": 2000}
+    fitted = boltzmann.fit(start, ROWS, weights=SHARES, **options)
     assert not fitted.weights[~chain].any() and np.array_equal(fitted.weights, fitted.weights.T)
     boltzmann.check(fitted, ROWS, weights=SHARES).assert_holds()
 
