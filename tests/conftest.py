@@ -3,6 +3,7 @@ import gc
 import jax
 import matplotlib
 import pytest
+from matplotlib import pyplot
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' own reference answers need full float32 products on an accelerator too.
@@ -16,6 +17,12 @@ def _release_compiled_programs():
     yield
     jax.clear_caches()
     gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture
