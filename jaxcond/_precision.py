@@ -63,6 +63,11 @@ def coarsest_dtype(*trees: Any) -> np.dtype:
     return max(dtypes, key=epsilon, default=np.dtype(np.float64))
 
 
+def working_dtype(*values: Any) -> np.dtype:
+    """The floating dtype that JAX's rules give these arrays or dtypes, but at least float32."""
+    return np.dtype(jnp.promote_types(jnp.result_type(*values, float), jnp.float32))
+
+
 def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
 

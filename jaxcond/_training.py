@@ -167,10 +167,8 @@ def run_chunks(
             function = _advance_each if others else _advance
             end, records = function(rule, optimizer, start, blank, np.int32(first), np.int32(size))
         if others:
-            end, records = (
-                place(end),
-                jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), records),
-            )
+            end = place(end)
+            records = jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), records)
         return end, jax.tree.map(lambda leaf: np.asarray(leaf)[:size], records)
 
     for first in range(0, steps + 1, length):

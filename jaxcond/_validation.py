@@ -102,6 +102,11 @@ def random_key(value: Any, name: str = "key") -> Array:
     )
 
 
+def key_or_default(key: Any) -> Array:
+    """Checks repeat exactly unless they are given a key."""
+    return jax.random.key(0) if key is None else random_key(key)
+
+
 def host_generator(key: Any) -> np.random.Generator:
     """For draws on the host, which need no compilation and are the same in every dtype."""
     return np.random.default_rng(np.asarray(jax.random.key_data(random_key(key))))

@@ -13,7 +13,7 @@ from .._moments import FEWEST_EVENTS
 from .._precision import float64_scope, to_float64
 from .._validation import count, random_key
 from ._gibbs import Colouring, States, coin_flips, find_colouring, sweeper_for
-from ._models import AbstractMachine, checked_machine, in_one_dtype
+from ._machine import AbstractMachine, checked_machine, in_one_dtype
 
 _DEFAULT_STEPS = (1000, 4000, 16000)
 

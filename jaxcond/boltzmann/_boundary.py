@@ -4,7 +4,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from ..report import Condition
-from ._models import AbstractMachine
+from ._machine import AbstractMachine
 from ._patterns import Patterns
 from ._sums import all_states
 

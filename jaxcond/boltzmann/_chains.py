@@ -12,7 +12,7 @@ from .._memory import require_memory
 from .._precision import AnyArray, full_products, on_device
 from .._validation import host_generator
 from ._gibbs import Colouring, Held, States, find_colouring, sweeper_for
-from ._models import AbstractMachine, in_one_dtype
+from ._machine import AbstractMachine, in_one_dtype
 from ._patterns import Patterns
 
 GROUPS = 16

@@ -6,14 +6,15 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 
 from .._estimate import student_quantile
 from .._precision import coarsest_dtype, float64_scope, to_float64, to_numpy
-from .._validation import count, positive, random_key, real_array
+from .._validation import count, key_or_default, positive, real_array
 from ..report import Condition, Report, Verdict
 from ._boundary import finite_optimum
 from ._chains import GROUPS, Phase, clamped_chains, free_chains
 from ._exact import clamped_effort, clamped_phase, effort, free_phase, require_exact
-from ._models import RBM, AbstractMachine, checked_machine
+from ._machine import AbstractMachine, checked_machine
 from ._patterns import Patterns
 from ._projections import require_clamped
+from ._restricted import RBM
 from ._results import CheckDetails
 
 # Sums that take up to a few seconds on a CPU.
@@ -43,7 +44,7 @@ def check(
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
     chains, sweeps = count("chains", chains, least=GROUPS), count("sweeps", sweeps, least=20)
     patterns = Patterns.of(data, weights, checked_machine(model).visible)
-    keys = jax.random.split(jax.random.key(0) if key is None else random_key(key))
+    keys = jax.random.split(key_or_default(key))
     precise = to_float64(model)
     vector = np.asarray(real_array("model.to_vector()", precise.to_vector()))
 
@@ -78,15 +79,18 @@ def check(
         else None,
         weights=np.asarray(precise.weights if isinstance(precise, RBM) else precise.couplings()[0]),
         biases=vector[-model.units :],
+        _model=model,
     )
     mixing = _mixing(None if is_exact else max(free.stuck, clamped.stuck))
     verdict, reason = _judge(gaps, errors, mixing, tolerance, level)
-    outcome = {"holds": True, "breaks": False, "undecided": None}[verdict]
-    message = {
-        True: "The likelihood's gradient is close to zero.",
-        False: f"The moments differ most at {details.where}. Train further, or fit exactly.",
-        None: "The samples do not settle it.",
-    }[outcome]
+    matching = Condition.of_verdict(
+        verdict,
+        gaps.max(),
+        tolerance,
+        "The samples do not settle it.",
+        holds="The likelihood's gradient is close to zero.",
+        fails=f"The moments differ most at {details.where}. Train further, or fit exactly.",
+    )
     meaning = (
         "a stationary point of the likelihood" if model.hidden else "the projection of the data"
     )
@@ -98,7 +102,7 @@ def check(
         error=gaps.max(),
         tolerance=tolerance,
         conditions={
-            "moments_match": Condition(outcome, gaps.max(), tolerance, "exact", message),
+            "moments_match": matching,
             "finite_optimum": finite_optimum(model, patterns),
             "mixing": mixing,
         },
@@ -140,7 +144,5 @@ def _judge(
         return "breaks", f"{reason}."
     if np.max(gaps + student_quantile(level, GROUPS - 1) * errors) <= tolerance:
         return "holds", f"{reason}."
-    return (
-        "undecided",
-        f"{reason}, too near the tolerance for its error. Raise `chains` or `sweeps`.",
-    )
+    remedy = "Raise `chains` or `sweeps`."
+    return "undecided", f"{reason}, too near the tolerance for its error. {remedy}"

@@ -14,7 +14,8 @@ from .._precision import AnyArray
 from .._random import uniform
 from .._training import Optimizer, Step
 from ._gibbs import AbstractSweeper, Colouring, States, coin_flips, draw, sweeper_for
-from ._models import RBM, AbstractMachine
+from ._machine import AbstractMachine
+from ._restricted import RBM
 from ._sums import FEW_UNITS, all_states, scores
 
 _CLAMPED_SWEEPS = 10

@@ -11,12 +11,12 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 from .._errors import InputError
 from .._memory import require_memory
 from .._precision import float64_scope, full_products, to_float64
-from ._models import RBM, AbstractMachine, Vector, checked_machine, in_one_dtype
+from .._tiles import by_device
+from ._machine import AbstractMachine, Vector, checked_machine, in_one_dtype
 from ._patterns import Patterns, binary
+from ._restricted import RBM
 from ._sums import dense_log_sum, layer_scores, over_blocks
 
-_MOST_UNITS = {"cpu": 40}
-_MOST_UNITS_ON_ACCELERATORS = 45
 # An RBM's state costs a logarithm per unit of the larger layer, where a dense one costs a product.
 _RESTRICTED_COST = 32
 
@@ -31,7 +31,7 @@ def effort(model: AbstractMachine) -> float:
 
 def require_exact(model: Any, *, repeats: float = 1) -> AbstractMachine:
     model = checked_machine(model)
-    most = _MOST_UNITS.get(jax.default_backend(), _MOST_UNITS_ON_ACCELERATORS)
+    most = by_device(cpu=40, accelerator=45)
     remedy = (
         "Use `estimate_log_partition` for log Z, `sample` for moments, and "
         '`fit(..., method="pcd")` to learn.'

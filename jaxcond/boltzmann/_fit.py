@@ -10,12 +10,12 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 from .._errors import InputError
 from .._precision import float64_scope, on_device, to_float64, to_numpy
 from .._training import Optimizer, checked_optimizer, run_chunks
-from .._validation import count, one_of, random_key
+from .._validation import count, key_or_default, one_of
 from ._contrastive import Contrast, bounds_of, default_optimizer, first_chains
 from ._exact import clamped_phase, free_phase, require_exact
 from ._gibbs import find_colouring
+from ._machine import checked_machine, in_one_dtype
 from ._minimize import CONVERGED, Point, minimize
-from ._models import checked_machine, in_one_dtype
 from ._patterns import Patterns
 from ._projections import Machine, match, require_clamped
 
@@ -53,7 +53,7 @@ def fit(
     method = one_of("method", method, DEFAULT_STEPS)
     patterns = Patterns.of(data, weights, checked_machine(model).visible)
     steps = DEFAULT_STEPS[method] if steps is None else count("steps", steps)
-    key = jax.random.key(0) if key is None else random_key(key)
+    key = key_or_default(key)
 
     def visit(step: int, vector: Point) -> None:
         if callback is not None:

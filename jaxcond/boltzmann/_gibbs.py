@@ -13,8 +13,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._parameters import FixedArray
 from .._precision import AnyArray
 from .._random import uniform
+from .._tiles import even_size
 from .._validation import is_concrete
-from ._models import RBM, AbstractMachine, BoltzmannMachine
+from ._general import BoltzmannMachine
+from ._machine import AbstractMachine
+from ._restricted import RBM
 
 States = Float[Array, "units chains"]
 # Each chain's inverse temperature, and the units that stay as they are.
@@ -81,8 +84,8 @@ class _Dense(AbstractSweeper):
 
     def sweep(self, states: States, key: PRNGKeyArray, beta: Beta, held: Held) -> States:
         units = len(states)
-        blocks = -(-units // _BLOCK)
-        size = -(-units // blocks)
+        size = even_size(units, _BLOCK)
+        blocks = -(-units // size)
         extra = (0, blocks * size - units)
         weights, biases = jnp.pad(self.weights, (extra, extra)), jnp.pad(self.biases, extra)
         # A unit turns on when its field passes this, so that the inner loop only compares.

@@ -18,9 +18,11 @@ from ._exact import (
     require_exact,
     second_moments,
 )
+from ._general import BoltzmannMachine
+from ._machine import AbstractMachine, checked_machine
 from ._minimize import CONVERGED, Point, minimize
-from ._models import RBM, AbstractMachine, BoltzmannMachine, checked_machine
 from ._patterns import Patterns
+from ._restricted import RBM
 
 Machine = TypeVar("Machine", bound=AbstractMachine)
 

@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..report import AbstractDetails, Panel, Table, draw_agreement
+from ._machine import AbstractMachine
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,7 +30,12 @@ class CheckDetails(AbstractDetails):
     pythagorean_residual: float | None
     weights: Float[np.ndarray, "rows columns"]
     biases: Float[np.ndarray, " units"]
+    _model: AbstractMachine
     history: Float[np.ndarray, "2 points"] | None = None
+
+    @property
+    def model(self) -> AbstractMachine:
+        return self._model
 
     def panels(self) -> list[Panel]:
         training = [] if self.history is None else [self._draw_history]

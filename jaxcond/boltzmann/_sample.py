@@ -21,7 +21,7 @@ from ._gibbs import (
     find_colouring,
     sweeper_for,
 )
-from ._models import AbstractMachine, checked_machine, in_one_dtype
+from ._machine import AbstractMachine, checked_machine, in_one_dtype
 from ._patterns import binary
 
 

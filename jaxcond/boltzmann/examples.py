@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Int
 
 from .._validation import count
-from ._models import BoltzmannMachine
+from ._general import BoltzmannMachine
 from ._sums import all_states
 
 

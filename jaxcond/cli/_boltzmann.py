@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,9 +5,6 @@ import typer
 
 from . import _options as options
 from ._show import progress_bar, show
-
-# Sums that are quick enough to repeat thousands of times.
-_EXACT_EFFORT = 24
 
 
 def boltzmann(
@@ -32,12 +28,8 @@ def boltzmann(
 ) -> None:
     """Fit a Boltzmann machine, and check that it is the projection of the data."""
     import jax
-    import numpy as np
 
     from .. import boltzmann as topic
-    from .._validation import one_of
-    from ..boltzmann._exact import effort
-    from ..boltzmann._fit import DEFAULT_STEPS
     from ..files import BinaryRows, read_binary
 
     if file is None:
@@ -46,37 +38,19 @@ def boltzmann(
     else:
         reading: dict[str, Any] = {"spins": spins, "threshold": threshold, "decimal": decimal}
         data = read_binary(file, weights=weights, ignore=ignore or (), **reading)
-    keys = jax.random.split(jax.random.key(seed), 3)
+    keys = jax.random.split(jax.random.key(seed))
     kind, visible = topic.RBM if restricted else topic.BoltzmannMachine, data.rows.shape[1]
     # Hidden units need a push away from symmetry, and large models a gentle one.
-    start = kind.random(
-        visible, hidden, scale=min(0.5, 2 / (visible + hidden) ** 0.5) if hidden else 0, key=keys[0]
-    )
-    is_quick = effort(start) <= _EXACT_EFFORT
-    method = one_of("--method", (method or ("exact" if is_quick else "pcd")).lower(), DEFAULT_STEPS)
-    history: dict[int, float] = {}
+    scale = min(0.5, 2 / (visible + hidden) ** 0.5) if hidden else 0
     with progress_bar("Fitting") as progress:
-
-        def watch(step: int, model: Any) -> None:
-            progress(step, steps or DEFAULT_STEPS[method])
-            if is_quick and step >= 1.1 * max(history, default=-1):
-                history[step] = topic.kl(model, data.rows, weights=data.weights)
-
-        model = topic.fit(
-            start,
+        report = topic.check_fit(
+            kind.random(visible, hidden, scale=scale, key=keys[0]),
             data.rows,
-            method=method,
-            key=keys[1],
+            method=method and method.lower(),
             weights=data.weights,
             steps=steps,
-            callback=watch,
+            key=keys[1],
+            tolerance=tolerance,
+            progress=progress,
         )
-    report = topic.check(model, data.rows, key=keys[2], weights=data.weights, tolerance=tolerance)
-    if history:
-        details = dataclasses.replace(report.details, history=np.array(list(history.items())).T)
-        report = dataclasses.replace(report, details=details)
-    note = (
-        f"Fitted {'an RBM' if restricted else 'a full machine'} of {visible} visible and "
-        f"{hidden} hidden units to {len(data.rows)} rows ({method}). Units count from 0."
-    )
-    show(report.with_notes([*data.notes, note]), as_json=as_json, out=out, strict=strict)
+    show(report.with_notes(data.notes), as_json=as_json, out=out, strict=strict)

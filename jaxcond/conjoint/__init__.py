@@ -2,8 +2,8 @@
 
 from . import examples
 from ._check import check
-from ._minkowski import MinkowskiDetails, minkowski
-from ._results import CheckDetails, TrialDetails
+from ._minkowski import minkowski
+from ._results import CheckDetails, MinkowskiDetails, TrialDetails
 from ._trials import check_trials
 
 __all__ = [

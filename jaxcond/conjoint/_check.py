@@ -225,9 +225,7 @@ def _check_proportions(
             reason += " That is above the tolerance: collect more trials."
             unrefuted = Condition.undecided("No significant violation, in few trials.", "necessary")
             conditions = dict.fromkeys(conditions, unrefuted)
-        conditions["additive"] = Condition(
-            verdict == "holds" or None, bound, tolerance, "exact", reason
-        )
+        conditions["additive"] = Condition.of_verdict(verdict, bound, tolerance, reason)
     claim = (
         "The probabilities are a rising function, of any shape, of a row value plus a column "
         "value. The misfit is the root mean square over cells."

@@ -1,7 +1,6 @@
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, final
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -11,61 +10,15 @@ from .._errors import InputError
 from .._estimate import student_quantile
 from .._precision import coarsest_dtype, epsilon
 from .._validation import examples, positive, real_array
-from ..report import AbstractDetails, Condition, Panel, Report, Table
+from ..report import Condition, Report
 from ._minkowski_axioms import Ranks, decomposable, differences_only
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from ._results import MinkowskiDetails
 
 _ORDERS = (1, 1.1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 3.5, 4, 5, 6, 8, 12, math.inf)
 _FEWEST_OBJECTS, _MOST_OBJECTS = 4, 1000
 # The weights are searched on at most this many pairs.
 _SEARCHED_PAIRS = 5000
 _COMPARISONS_PER_PARAMETER = 5
-
-
-@final
-@dataclasses.dataclass(frozen=True, eq=False)
-class MinkowskiDetails(AbstractDetails):
-    """The profile over r: Spearman's correlation at each of `orders`, with its fitted `weights`.
-
-    `plausible` lists the orders that the data cannot tell from the `best`.
-    """
-
-    orders: Float[np.ndarray, " orders"]
-    correlations: Float[np.ndarray, " orders"]
-    weights: Float[np.ndarray, "orders axes"]
-    best: float
-    plausible: Float[np.ndarray, " plausible"]
-
-    def panels(self) -> list[Panel]:
-        return [self._draw]
-
-    def _draw(self, axes: "Axes") -> None:
-        places, kept = np.arange(len(self.orders)), np.isin(self.orders, self.plausible)
-        axes.plot(places, self.correlations, ".-", color="tab:gray")
-        axes.plot(places[kept], self.correlations[kept], "o", label="as good as the best")
-        axes.set_xticks(places, [f"{order:g}" for order in self.orders], fontsize="small")
-        axes.set(title="The profile over r", xlabel="r", ylabel="Spearman's correlation")
-        axes.legend(frameon=False)
-
-    def tables(self) -> list[Table]:
-        rows = [
-            [
-                f"{order:g}",
-                f"{value:.4f}",
-                ", ".join(f"{w:.3g}" for w in weights),
-                "yes" if order in self.plausible else "no",
-            ]
-            for order, value, weights in zip(
-                self.orders, self.correlations, self.weights, strict=True
-            )
-        ]
-        return [
-            Table.of(
-                "The profile over r", ["r", "Spearman", "weights", "as good as the best"], rows
-            )
-        ]
 
 
 def minkowski(
@@ -109,9 +62,8 @@ def minkowski(
     )
     error = max(1 - float(correlations[best]), 0.0)
     reason = (
-        f"The best correlation is {correlations[best]:.4f}, at r = {details.best:g}. The data "
-        f"cannot "
-        f"tell apart r = {', '.join(f'{order:g}' for order in details.plausible)}."
+        f"The best correlation is {correlations[best]:.4f}, at r = {details.best:g}. "
+        f"The data cannot tell apart r = {', '.join(f'{order:g}' for order in details.plausible)}."
     )
     verdict = "holds" if error <= tolerance else "breaks"
     if verdict == "holds" and len(ranks) < _COMPARISONS_PER_PARAMETER * points.shape[1]:
@@ -131,8 +83,8 @@ def minkowski(
                 error,
                 tolerance,
                 "exact",
-                holds="A metric of this form keeps the order. The axioms do not fix r; the data "
-                "do.",
+                holds="A metric of this form keeps the order. "
+                "The axioms do not fix r; the data do.",
                 fails="No r keeps the order. Splitting by dimension and depending on differences "
                 "are necessary for this form, but not sufficient.",
             ),

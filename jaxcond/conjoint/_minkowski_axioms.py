@@ -53,8 +53,8 @@ def decomposable(
         compared,
         tolerance,
         "The order splits by dimension.",
-        "The order on one dimension depends on the others, so no model that combines them keeps "
-        "it.",
+        "The order on one dimension depends on the others, "
+        "so no model that combines them keeps it.",
     )
 
 

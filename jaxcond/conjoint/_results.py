@@ -138,3 +138,38 @@ def _scale_panel(name: str, labels: tuple[str, ...], scale: tuple[Estimate, ...]
         axes.set(title=f"{name} scale, with 95% intervals", ylabel="probit units")
 
     return draw
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class MinkowskiDetails(AbstractDetails):
+    """The profile over r: Spearman's correlation at each of `orders`, with its fitted `weights`.
+
+    `plausible` lists the orders that the data cannot tell from the `best`.
+    """
+
+    orders: Float[np.ndarray, " orders"]
+    correlations: Float[np.ndarray, " orders"]
+    weights: Float[np.ndarray, "orders axes"]
+    best: float
+    plausible: Float[np.ndarray, " plausible"]
+
+    def panels(self) -> list[Panel]:
+        return [self._draw]
+
+    def _draw(self, axes: "Axes") -> None:
+        places, kept = np.arange(len(self.orders)), np.isin(self.orders, self.plausible)
+        axes.plot(places, self.correlations, ".-", color="tab:gray")
+        axes.plot(places[kept], self.correlations[kept], "o", label="as good as the best")
+        axes.set_xticks(places, [f"{order:g}" for order in self.orders], fontsize="small")
+        axes.set(title="The profile over r", xlabel="r", ylabel="Spearman's correlation")
+        axes.legend(frameon=False)
+
+    def tables(self) -> list[Table]:
+        columns = {
+            "r": [f"{order:g}" for order in self.orders],
+            "Spearman": [f"{value:.4f}" for value in self.correlations],
+            "weights": [", ".join(f"{weight:.3g}" for weight in row) for row in self.weights],
+            "as good as the best": np.where(np.isin(self.orders, self.plausible), "yes", "no"),
+        }
+        return [Table.of("The profile over r", columns, zip(*columns.values(), strict=True))]

@@ -76,7 +76,6 @@ def check_trials(
         else:
             reason += " That is above the tolerance: collect more trials of every stimulus."
     measured = (p_value, level) if verdict == "breaks" else (bound, tolerance)
-    holds = None if verdict == "undecided" else verdict == "holds"
     estimates, origin = _estimates(choices, summed, additive), Estimate(0.0, 0.0, 0.0)
     values = np.full((len(rows), len(columns)), np.nan)
     values[*cells.T] = saturated.coefficients - saturated.coefficients[0]
@@ -102,7 +101,7 @@ def check_trials(
         reason=reason,
         error=error,
         tolerance=tolerance,
-        conditions={"additive": Condition(holds, *measured, "exact", reason)},
+        conditions={"additive": Condition.of_verdict(verdict, *measured, reason)},
         details=details,
         dtype=np.float64,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._errors import InputError
+from .._precision import working_dtype
 from .._validation import count, entry, is_concrete, real_array
 from ._lerch import lerch, solve, split_logit
 
@@ -63,7 +64,7 @@ def _checked(layers: int, **arguments: Any) -> list[Any]:
 
 def _aligned(*arrays: Array) -> list[Array]:
     """One dtype and one rank, but not one shape: work per mode need not be repeated per time."""
-    dtype = jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)
+    dtype = working_dtype(*arrays)
     rank = max(array.ndim for array in arrays)
     return [jax.lax.broadcast_to_rank(array.astype(dtype), rank) for array in arrays]
 

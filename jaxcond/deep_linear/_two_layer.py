@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._errors import InputError
-from .._precision import coarsest_dtype, epsilon, full_products
+from .._precision import coarsest_dtype, epsilon, full_products, working_dtype
 from .._validation import is_concrete, real_array
 from ._data import paired_rows, require_sizes, span_and_whiteness
 from ._model import DeepLinear
@@ -80,7 +80,7 @@ def _require_whiteness(model: DeepLinear, x: np.ndarray) -> None:
 
 @jax.jit
 def _product(weights: tuple[Matrix, Matrix], x: Matrix, y: Matrix, times: Array) -> Array:
-    dtype = jnp.promote_types(jnp.result_type(*weights, x, y), jnp.float32)
+    dtype = working_dtype(*weights, x, y)
     (first, second), x, y, times = jax.tree.map(lambda a: a.astype(dtype), (weights, x, y, times))
     (hidden, inputs), outputs = first.shape, len(second)
     with full_products():

@@ -30,8 +30,6 @@ def read_dissimilarities(
     """
     import pandas
 
-    if decimal not in (None, ".", ","):
-        raise InputError(f"`decimal` (`--decimal`) must be '.' or ',', not {decimal!r}.")
     is_array = Path(path).suffix.lower() == ".npy"
     values, labels, notes = _from_npy(path) if is_array else _from_text(path, decimal, diagonal)
     if values.ndim == 1:
@@ -139,13 +137,6 @@ def _are_pairs(rows: list[list[str]]) -> bool:
     return is_triangle and len({cells[index] for index, cells in enumerate(rows)}) > 1
 
 
-def _numbers(column: Column) -> np.ndarray:
-    if column.is_text:
-        words = (row for row, c in enumerate(column.values) if not (is_number(c) or is_gap(c)))
-        raise column.fault(next(words, 0), "is not a number. Correct it.")
-    return column.values.astype(float)
-
-
 def _before_remarks(table: Table, least: int) -> list[Column]:
     columns = list(table.columns)
     while (
@@ -165,7 +156,7 @@ def _from_column(table: Table) -> Matrix:
     for other in index:
         if not counts(other):
             raise other.fault(0, "starts a column that does not count the rows. Remove the column.")
-    return Matrix(_numbers(column), None, table.notes * table.has_header)
+    return Matrix(column.numbers(), None, table.notes * table.has_header)
 
 
 def _from_pairs(path: FilePath, table: Table) -> Matrix:
@@ -185,7 +176,7 @@ def _from_pairs(path: FilePath, table: Table) -> Matrix:
     require_memory(32 * len(labels) ** 2, f"Reading {path}", "Use fewer points.", on_host=True)
     position = {label: index for index, label in enumerate(labels)}
     values = np.full((len(labels), len(labels)), np.nan)
-    for row, ((a, b), value) in enumerate(zip(pairs, _numbers(column).tolist(), strict=True)):
+    for row, ((a, b), value) in enumerate(zip(pairs, column.numbers().tolist(), strict=True)):
         earlier = values[position[a], position[b]]
         if not math.isnan(earlier) and earlier != value:
             raise column.fault(row, f"is a second value for {shown(a)} and {shown(b)}. Keep one.")

@@ -1,13 +1,14 @@
 """A text file as rows of text cells, each with its line number. No cell is interpreted."""
 
 import csv
+import dataclasses
 import io
 import itertools
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import final
 
 from .._errors import InputError
@@ -28,7 +29,7 @@ _RULE = re.compile(rf"[\s{JOINT}:+]*---[-\s{JOINT}:+|]*")
 
 
 @final
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Grid:
     """The rows that are not blank. They may differ in length; " " separates at any whitespace."""
 
@@ -101,7 +102,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[int, str | 
     numbered = enumerate(lines, start=1)
     padding = re.compile(rf'" +(?={re.escape(separator)})')
 
-    def tidy(line: str) -> str:
+    def unpadded(line: str) -> str:
         if separator == " ":
             return line.replace("\t", " ").strip()
         return padding.sub('"', line).rstrip(" ")
@@ -111,7 +112,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[int, str | 
             # A quoted cell may run on, so the reader draws further lines as it needs them.
             source = itertools.chain([line], (later for _, later in numbered))
             reader = csv.reader(
-                (tidy(part) + "\n" for part in source),
+                (unpadded(part) + "\n" for part in source),
                 delimiter=separator,
                 skipinitialspace=True,
                 strict=True,
@@ -145,3 +146,8 @@ def _separator(lines: list[str]) -> str:
         return (evenness + numeric) * (0.8 if separator == " " else 1)
 
     return max(_SEPARATORS, key=score)
+
+
+def tidy(text: str) -> str:
+    """One spelling for text that looks the same, so that one label does not become two."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())

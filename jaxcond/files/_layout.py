@@ -1,9 +1,9 @@
 """Finding the table in a grid: its header, its rows, and what surrounds them."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import final
 
 from .._errors import InputError
@@ -12,11 +12,11 @@ from ._numbers import is_gap, is_number
 from ._source import shown
 
 _SAMPLE_ROWS = 200
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 @final
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Layout:
     """`body` has `width` cells in each row. `names` is None without a header."""
 
@@ -170,7 +170,7 @@ def _without_remarks(
         label, *rest = [cell for cell in grid.cells(kept[-1]) if cell]
         footnote = not rest and width > 1 and not is_number(label) and not is_gap(label)
         footnote = footnote and (numeric[0] or grid.lines[kept[-1]] > grid.lines[kept[-2]] + 1)
-        total = _SUMMARY.fullmatch(label) and not any(
+        total = SUMMARY.fullmatch(label) and not any(
             label in grid.records[row] for row in kept[:-1]
         )
         if not (footnote or total):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import InputError
-from ._grid import Grid
-from ._layout import _SUMMARY
+from ._decimals import DECIMAL_REMEDY, decimal_marks, point_by_default
+from ._grid import Grid, tidy
+from ._layout import SUMMARY
 from ._numbers import is_gap, is_number, number
 from ._source import shown
-from ._table import _DECIMAL_REMEDY, _decimal_marks, _point_by_default, _tidy
 
 
 class Matrix(NamedTuple):
@@ -39,11 +39,11 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
     # A triangle without its diagonal has a row that is only a label.
     bare = above.pop() if above and all(map(is_gap, above[-1].cells[1:])) else None
     header = above.pop().cells if above else []
-    header = [_tidy(cell) for cell in header]
+    header = [tidy(cell) for cell in header]
     notes = [f"Skipped the text above line {above[-1].line + 1}."] if above else []
     if header and len(body) > 2 and grid.separator != " ":
         header, body = _without_extras(header, body, notes)
-    firsts = [_tidy(row.cells[0]) for row in body]
+    firsts = [tidy(row.cells[0]) for row in body]
     labelled = (
         (len(body) > 1 and set(firsts) <= set(header) - {""} and len(set(firsts)) == len(body))
         or (len(body) > 1 and firsts[:-1] == header[1:])
@@ -62,7 +62,7 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
     values = _parse(grid, body, int(labelled), decimal)
     if len(body) == 1 and not labelled:
         return Matrix(values[0], None, notes)
-    labels = [_tidy(row.cells[0]) for row in body] if labelled else None
+    labels = [tidy(row.cells[0]) for row in body] if labelled else None
     shape = _triangle(values)
     if shape is None:
         square = _square(grid, body, values)
@@ -108,20 +108,20 @@ def _without_extras(
 ) -> tuple[list[str], list[_Row]]:
     """Without totals, remarks and empty columns, and with the column of labels first."""
     last = body[-1].cells[0]
-    if _SUMMARY.fullmatch(last) and last not in header:
+    if SUMMARY.fullmatch(last) and last not in header:
         notes.append(f"Skipped line {body[-1].line}, {shown(last)}, below the table.")
         body = body[:-1]
     width = len(body[0].cells)
     if any(len(row.cells) != width for row in body) or len(header) > width:
         return header, body
-    if len(header) < width and header[0] in (_tidy(row.cells[0]) for row in body):
+    if len(header) < width and header[0] in (tidy(row.cells[0]) for row in body):
         return header, body  # R's header, which has no corner.
     header = header + [""] * (width - len(header))
     order = list(range(width))
     for column in range(1, width):
         if is_number(body[0].cells[column]):
             continue
-        cells = [_tidy(row.cells[column]) for row in body]
+        cells = [tidy(row.cells[column]) for row in body]
         if len(set(cells)) == len(cells) and set(cells) <= set(header) - {header[column]}:
             order.insert(0, order.pop(order.index(column)))
         elif not (header[column] or any(cells)):
@@ -196,9 +196,9 @@ def _phylip(grid: Grid, rows: list[_Row], decimal: str | None) -> Matrix:
 
 def _parse(grid: Grid, body: list[_Row], skip: int, decimal: str | None) -> list[np.ndarray]:
     """Each row's numbers, without the gaps at its end."""
-    marks = [decimal] if decimal else _decimal_marks(grid)
+    marks = decimal_marks(grid, decimal)
     mark = marks[0] if marks else "."
-    is_plain = mark == "." and (bool(marks) or _point_by_default(grid, marks))
+    is_plain = mark == "." and (bool(marks) or point_by_default(grid, marks))
 
     def value(line: int, column: int, cell: str) -> float:
         if is_gap(cell):
@@ -209,7 +209,7 @@ def _parse(grid: Grid, body: list[_Row], skip: int, decimal: str | None) -> list
                 f"{place}: {shown(cell)} is not a number (decimal mark {mark!r}). Correct it."
             )
         if not marks and ("," in cell or not is_plain) and found != number(cell, ","):
-            raise InputError(f"{place}: {shown(cell)} has two readings. {_DECIMAL_REMEDY}")
+            raise InputError(f"{place}: {shown(cell)} has two readings. {DECIMAL_REMEDY}")
         return found
 
     def numbers(row: _Row) -> np.ndarray:
@@ -239,7 +239,7 @@ def _absent_label(
     labels: list[str], header: list[str], spare: _Row | None, shape: str, has_diagonal: bool
 ) -> list[str]:
     """The point that has no row of values, in a triangle that leaves out its diagonal."""
-    lone = [_tidy(spare.cells[0])] if spare and spare.cells[0] else []
+    lone = [tidy(spare.cells[0])] if spare and spare.cells[0] else []
     if len(set(header) & set(labels)) < max(len(labels) - 1, 1):
         return [] if has_diagonal else lone
     if lone and lone[0] in header:

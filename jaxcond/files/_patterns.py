@@ -1,24 +1,21 @@
 """A table of 0/1 rows."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import final
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from .._errors import InputError
+from ._columns import TRUTH_VALUES, find_columns, is_index, is_remark
 from ._encoding import require_values
-from ._examples import find_columns, is_index
-from ._numbers import is_gap, is_number
 from ._source import FilePath, shown
 from ._table import Column, load_table
 
-_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
-
 
 @final
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class BinaryRows:
     rows: Bool[np.ndarray, "rows units"]
     weights: Float[np.ndarray, " rows"] | None
@@ -68,24 +65,15 @@ def read_binary(
     return BinaryRows(rows, masses, tuple(column.name for column in columns), tuple(notes))
 
 
-def is_remark(column: Column) -> bool:
-    cells = set(column.values) if column.is_text else set()
-    return not all(map(is_gap, cells)) and not any(
-        is_number(cell) or cell.casefold() in _WORDS for cell in cells
-    )
-
-
 def _numbers(column: Column) -> np.ndarray:
-    require_values(column.values, column.fault)
-    if column.is_text:
-        row = next((i for i, cell in enumerate(column.values) if not is_number(cell)), 0)
-        raise column.fault(row, "is not a number. Correct it, or leave it out with `--ignore`.")
-    return column.values
+    values = column.numbers("Correct it, or leave it out with `--ignore`.")
+    require_values(values, column.fault)
+    return values
 
 
 def _as_bits(column: Column, spins: bool, threshold: float | None) -> np.ndarray:
-    if column.is_text and all(cell.casefold() in _WORDS for cell in column.values):
-        return np.array([_WORDS[cell.casefold()] for cell in column.values], bool)
+    if column.is_text and all(cell.casefold() in TRUTH_VALUES for cell in column.values):
+        return np.array([TRUTH_VALUES[cell.casefold()] for cell in column.values], bool)
     values = _numbers(column)
     if threshold is not None:
         return values > threshold

@@ -1,4 +1,4 @@
-"""What every reader needs: opening a file, a memory check, and short lists for messages."""
+"""What every reader needs: opening a file, and short lists for messages."""
 
 import os
 from collections.abc import Iterable

@@ -1,19 +1,19 @@
 """The one table reader: a grid's columns as numbers or text."""
 
 import csv
+import dataclasses
 import io
 import math
-import unicodedata
 import warnings
 from collections import Counter
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from jaxtyping import Shaped
 
 from .._errors import InputError
-from ._grid import JOINT, Grid, read_grid, split
+from ._decimals import DECIMAL_REMEDY, decimal_marks, point_by_default
+from ._grid import JOINT, Grid, read_grid, tidy
 from ._layout import find_layout
 from ._numbers import is_gap, is_number, number, proves
 from ._source import FilePath, shown
@@ -21,11 +21,9 @@ from ._source import FilePath, shown
 if TYPE_CHECKING:
     import pandas
 
-_DECIMAL_REMEDY = "Say which is the decimal mark with `--decimal .` or `--decimal ,` (`decimal=`)."
-
 
 @final
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Column:
     """Numbers with NaN for gaps, or text with dtype object. `position` counts from 0."""
 
@@ -39,6 +37,29 @@ class Column:
     def is_text(self) -> bool:
         return self.values.dtype == object
 
+    def numbers(self, remedy: str = "Correct it.") -> np.ndarray:
+        """As floats, with NaN for gaps. The first cell that is neither is refused."""
+        if not self.is_text:
+            return self.values.astype(float)
+        for row, cell in enumerate(self.values):
+            if not (is_gap(cell) or is_number(cell)):
+                raise self.fault(row, f"is not a number. {remedy}")
+        return np.full(len(self.values), np.nan)
+
+    def labels(self) -> np.ndarray:
+        """The cells as they were written, so that 01 and 1.10 stay what they are."""
+        if self.is_text:
+            return self.values
+        cells = [self.body.cells(row)[self.position] for row in range(len(self.body))]
+        return np.array(cells, object)
+
+    def levels(self) -> np.ndarray:
+        """Labels, of which none may be missing."""
+        missing = self.values == "" if self.is_text else np.isnan(self.values)
+        if missing.any():
+            raise self.fault(int(missing.argmax()), "names no level. Fill it in, or drop the line.")
+        return self.labels()
+
     def place(self, row: int) -> str:
         name = f" ({shown(self.name)})" if self.named else ""
         return f"{self.body.place(row)}, column {self.position + 1}{name}"
@@ -49,7 +70,7 @@ class Column:
 
 
 @final
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Table:
     columns: list[Column]
     has_header: bool
@@ -82,14 +103,12 @@ def read_table(
 
 
 def load_table(path: FilePath, *, decimal: str | None = None, header: bool | None = None) -> Table:
-    if decimal not in (None, ".", ","):
-        raise InputError(f"`decimal` (`--decimal`) must be '.' or ',', not {decimal!r}.")
     layout = find_layout(read_grid(path), header)
     body, names = layout.body, layout.names or [""] * layout.width
-    marks = [decimal] if decimal else _decimal_marks(body)
+    marks = decimal_marks(body, decimal)
     columns = []
     for position, values in enumerate(_parse(body, marks)):
-        name = _tidy(names[position])
+        name = tidy(names[position])
         column = Column(name or str(position + 1), bool(name), position, values, body)
         if column.is_text:
             if not name and not any(values):
@@ -102,25 +121,6 @@ def load_table(path: FilePath, *, decimal: str | None = None, header: bool | Non
             raise InputError(f"{path}: columns {places} are named {shown(name)}. Rename them.")
     notes = layout.notes + ["Read commas in numbers as decimal marks."] * (marks == [","])
     return Table(columns, layout.names is not None, notes)
-
-
-def _tidy(text: str) -> str:
-    """One spelling for text that looks the same, so that one label does not become two."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
-
-
-def _decimal_marks(body: Grid) -> list[str]:
-    """The decimal marks that some number in the file proves."""
-
-    def cells(mark: str):
-        return (cell for record in body.records if mark in record for cell in split(record))
-
-    return [mark for mark in ".," if proves(cells(mark), mark)]
-
-
-def _point_by_default(body: Grid, marks: list[str]) -> bool:
-    # Semicolons are the habit of the countries where 1.234 is over a thousand.
-    return not marks and body.separator != ";"
 
 
 def _parse(body: Grid, marks: list[str]) -> list[np.ndarray]:
@@ -140,7 +140,7 @@ def _parse(body: Grid, marks: list[str]) -> list[np.ndarray]:
         )
 
     # Where the mark is in doubt, one that never occurs leaves all but whole numbers as text.
-    mark = marks[0] if len(marks) == 1 else "." if _point_by_default(body, marks) else "\x02"
+    mark = marks[0] if len(marks) == 1 else "." if point_by_default(body, marks) else "\x02"
     with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
         frame = read(decimal=mark)
     columns = [series.to_numpy() for _, series in frame.items()]
@@ -149,7 +149,7 @@ def _parse(body: Grid, marks: list[str]) -> list[np.ndarray]:
         for index, (_, series) in zip(
             others, read(usecols=others, dtype=object).items(), strict=True
         ):
-            columns[index] = np.array([_tidy(cell) for cell in series.tolist()], dtype=object)
+            columns[index] = np.array([tidy(cell) for cell in series.tolist()], dtype=object)
     return columns
 
 
@@ -173,10 +173,10 @@ def _with_numbers(column: Column, marks: list[str], *, declared: bool) -> Column
                 f"{'`--decimal` gives' if declared else 'the rest of the column uses'}. "
                 "Use one mark throughout.",
             )
-        if settled or ("," not in cell and _point_by_default(column.body, marks)):
+        if settled or ("," not in cell and point_by_default(column.body, marks)):
             continue
         if values[cell] != (other := number(cell, ",")):
             readings = f"may be {other:g} or {values[cell]:g}."
-            raise column.fault(cells.index(cell), f"{readings} {_DECIMAL_REMEDY}")
+            raise column.fault(cells.index(cell), f"{readings} {DECIMAL_REMEDY}")
     numbers = np.array([values.get(cell, math.nan) for cell in cells])
     return Column(column.name, column.named, column.position, numbers, column.body)

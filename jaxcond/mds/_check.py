@@ -74,12 +74,7 @@ def check_similarities(
     report = reports[reading]
     details = dataclasses.replace(report.details, readings=readings)
     meaning = "a squared distance" if reading == "squared" else "a distance"
-    return dataclasses.replace(
-        report,
-        claim=f"{report.claim} 1 − r is read as {meaning}.",
-        details=details,
-        tables=tuple(details.tables()),
-    )
+    return report.with_details(details, claim=f"{report.claim} 1 − r is read as {meaning}.")
 
 
 def _check(given: Distances, dimensions: int, tolerance: float, correction: str | None) -> Report:

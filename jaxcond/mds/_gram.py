@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._dissimilarities import Square, as_square, count_points, input_dtype
+from .._precision import working_dtype
 from .._validation import is_concrete, one_of, real_array
 
 KINDS = ("distance", "squared")
@@ -32,7 +33,7 @@ def gram(d: Any, *, kind: str) -> Float[Array, "points points"]:
 def _gram(d: Any, squared: bool) -> Array:
     points = count_points("d", d.shape)
     # Squares overflow in short integers and in half precision.
-    d = jnp.asarray(d, jnp.promote_types(jnp.result_type(d, float), jnp.float32))
+    d = jnp.asarray(d, working_dtype(d))
     if d.ndim == 1:
         upper = jnp.zeros((points, points), d.dtype).at[jnp.triu_indices(points, 1)].set(d)
         d = upper + upper.T

@@ -4,7 +4,7 @@ from . import examples
 from ._analytic import Kernels, analytic
 from ._architecture import register_rule
 from ._check import check
-from ._drift import DriftDetails, drift
+from ._drift import drift
 from ._empirical import empirical
 from ._ensemble import Ensemble, Gaussian, ensemble, posterior
 from ._linearize import Linearized, linearize
@@ -13,7 +13,7 @@ from ._maps import map_depth, map_learning_rate, map_scale
 from ._matrix_free import product, top_eigenpairs
 from ._monte_carlo import SampledKernels, monte_carlo
 from ._predict import Prediction, predict
-from ._results import CheckDetails
+from ._results import CheckDetails, DriftDetails
 from ._sweep import sweep
 from ._sweep_results import SweepDetails
 

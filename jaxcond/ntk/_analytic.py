@@ -12,15 +12,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from .._errors import InputError
 from .._memory import require_memory
 from .._parameters import split_parameters
-from .._precision import MATMUL_PRECISION, is_floating
+from .._precision import MATMUL_PRECISION, is_floating, working_dtype
 from .._sharding import on_all_devices, spread
+from .._tiles import by_device, cover
 from .._validation import count, examples
 from ._architecture import read_architecture
 from ._chain import chain_examples, chain_pairs
 from ._positions import Segment, largest_tile, own_stds, require_room, tile_kernels
-from ._rules import AbstractRule, Pairs, Tile, cover, gap_of, reciprocal, root
+from ._rules import AbstractRule, Pairs, Tile, gap_of, reciprocal, root
 
-_CPU_TILE, _ACCELERATOR_TILE = 512, 2048
 # Where 1 − |correlation| is below this, a matrix product has lost too many of its digits.
 _NEARLY_PARALLEL = 2.0**-8
 
@@ -71,7 +71,7 @@ def analytic(
     segments, head, _ = read_architecture(
         model, split_parameters(model, trainable)[0], x1.shape[1:]
     )
-    dtype = jnp.promote_types(jnp.result_type(x1, columns, float), jnp.float32)
+    dtype = working_dtype(x1, columns)
     require_memory(
         2 * len(x1) * len(columns) * dtype.itemsize,
         f"A pair of {len(x1):,} × {len(columns):,} kernels",
@@ -80,7 +80,7 @@ def analytic(
     if segments:
         require_room(segments, x1.shape[1:], dtype)
     if tile is None:
-        tile = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+        tile = by_device(cpu=512, accelerator=2048)
     with on_all_devices(x1, x2):
         return _kernels(segments, head, x1, x2, dtype, count("tile", tile))
 

@@ -113,12 +113,10 @@ def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
     if run.diverged_at is not None:
         return "breaks", f"The run diverged at step {run.diverged_at}."
     if run.error is None:
-        why = (
-            " The residual cannot be learned with this kernel."
-            if (run.unlearnable or 0) > 0.5
-            else ""
-        )
-        return "undecided", f"The prediction does not move, so there is nothing to compare.{why}"
+        reason = "The prediction does not move, so there is nothing to compare."
+        if (run.unlearnable or 0) > 0.5:
+            reason += " The residual cannot be learned with this kernel."
+        return "undecided", reason
     if math.isinf(run.error):
         return "breaks", "The prediction diverges, and the real run does not."
     gap = f"The largest gap is {100 * run.error:.3g}% of the predicted movement"

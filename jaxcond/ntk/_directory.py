@@ -53,8 +53,8 @@ class Directory:
             version = data.pop("format")
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
-                f"Cannot read {self.path / name} ({error!r}). Restore it, or name another "
-                f"directory."
+                f"Cannot read {self.path / name} ({error!r}). "
+                "Restore it, or name another directory."
             ) from None
         if version != FORMAT:
             raise InputError(
@@ -72,15 +72,15 @@ class Directory:
         if part := first_difference(stored, to_plain(current)):
             raise InputError(
                 f"{self.path} holds a sweep with {_MEANINGS.get(part, 'another model')}, and was "
-                f"left "
-                "as it is. Use that sweep's settings, or name another directory."
+                "left as it is. Use that sweep's settings, or name another directory."
             )
 
-    def verify(self, settings: dict[str, Any], models: dict[int, dict[str, Any]]) -> None:
+    def require_settings(self, settings: dict[str, Any]) -> None:
         if self.settings is not None:
             self._require_same(self.settings, settings)
-        for width, signature in models.items():
-            self._require_same(self._read(f"width-{width}.json"), signature)
+
+    def require_model(self, width: int, signature: dict[str, Any]) -> None:
+        self._require_same(self._read(f"width-{width}.json"), signature)
 
     def begin(self, settings: dict[str, Any]) -> None:
         if self.settings is None:
@@ -94,11 +94,9 @@ class Directory:
 
     def load(self, width: int, seed: int) -> CheckDetails | None:
         """`None` for a run that is missing or damaged, which is then made again."""
+        if width not in self.widths:
+            return None
         try:
-            return (
-                CheckDetails.from_plain(self._read(f"run-{width}-{seed}.json"))
-                if width in self.widths
-                else None
-            )
+            return CheckDetails.from_plain(self._read(f"run-{width}-{seed}.json"))
         except (ValueError, KeyError, TypeError):
             return None

@@ -1,48 +1,24 @@
 import collections
-import dataclasses
-import functools
 import math
-from typing import Any, final
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, PyTree, Shaped
+from jaxtyping import ArrayLike, PyTree, Shaped
 
 from .._errors import InputError
 from .._memory import require_memory
 from .._precision import coarsest_dtype, on_device
 from .._validation import examples, positive
-from ..report import AbstractDetails, Condition, Panel, Report, Table
-from . import _plots
+from ..report import Condition, Report
 from ._empirical import kernel_of
 from ._layer_kernels import layer_kernels
 from ._network import Apply, Network
-from ._problem import Widened, input_dtype, require_model_room
-from ._results import layer_table
+from ._problem import require_model_room
+from ._results import DriftDetails
+from ._widened import Widened, input_dtype
 
 _SHOWN_ENTRIES, _LAYER_EXAMPLES = 2000, 128
-
-
-@final
-@dataclasses.dataclass(frozen=True, eq=False)
-class DriftDetails(AbstractDetails):
-    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels.
-
-    `layer_changes` has the first of these for each layer's own part of the kernel.
-    """
-
-    kernel_change: float
-    growth: float
-    alignment: float
-    layer_changes: dict[str, float]
-    _entries: Float[np.ndarray, "2 shown"]
-
-    def panels(self) -> list[Panel]:
-        return [functools.partial(_plots.kernel_entries, self._entries)]
-
-    def tables(self) -> list[Table]:
-        facts = {"growth ‖Θ₁‖/‖Θ₀‖": self.growth, "cosine between Θ₀ and Θ₁": self.alignment}
-        return [Table.of_facts("The kernels", facts), layer_table(self.layer_changes)]
 
 
 def relative_change(before: Any, after: Any) -> float:
@@ -55,9 +31,9 @@ def relative_change(before: Any, after: Any) -> float:
 
 
 def spread_sample(x: Any, most: int) -> Any:
-    return (
-        x if len(x) <= most else np.asarray(x)[np.linspace(0, len(x) - 1, max(most, 1)).astype(int)]
-    )
+    if len(x) <= most:
+        return x
+    return np.asarray(x)[np.linspace(0, len(x) - 1, max(most, 1)).astype(int)]
 
 
 def layer_changes(precisely: Widened, before: Network, after: Network, x: Any) -> dict[str, float]:
@@ -95,7 +71,7 @@ def drift(
             f"shapes {shapes[0]} and {shapes[1]}."
         )
     inputs = on_device(examples("x", x), input_dtype(networks[0]))
-    rows = len(inputs) * math.prod(networks[0].output_shape("x", inputs))
+    rows = networks[0].kernel_rows("x", inputs)
     require_memory(
         40 * rows**2, f"Comparing kernels of {rows:,} rows", "Use fewer examples.", on_host=True
     )

@@ -14,15 +14,13 @@ from .._errors import InputError
 from .._memory import device_bytes, require_memory
 from .._precision import full_products
 from .._sharding import on_all_devices, spread
+from .._tiles import by_device, even_size
 from .._validation import count, examples, one_of
 from ._network import Apply, Network
 from ._structure import Factor, Structure
 
 # The share of the device's memory that a tile's factors may take, and its products as well.
 _MEMORY_SHARE = 1 / 32
-# Rows of a block of the kernel: on a CPU, few enough for the cache; elsewhere, enough to fill it.
-_CPU_BLOCK_ROWS = 320
-_ACCELERATOR_BLOCK_ROWS = 8192
 # What a CPU differentiates at once in a convolutional network, whose patches outgrow the cache.
 _CPU_CHUNK_BYTES = 4 * 2**20
 
@@ -119,8 +117,7 @@ def _plan(
     if tile is None:
         tile = min(budget // (2 * example_bytes), math.isqrt(budget // pair_bytes))
         if factors_fit:
-            on_cpu = jax.default_backend() == "cpu"
-            block_rows = _CPU_BLOCK_ROWS if on_cpu else _ACCELERATOR_BLOCK_ROWS
+            block_rows = by_device(cpu=320, accelerator=8192)
             tile = min(math.isqrt(budget // pair_bytes), block_rows // rows)
         tile = max(tile, 1)
         if symmetric:
@@ -138,10 +135,11 @@ def _plan(
 
 def _factors(structure: Structure, x: Array) -> list[Factor]:
     factors = jax.vmap(structure.factors)
-    chunk = _CPU_CHUNK_BYTES // (structure.numbers_per_example() * structure.dtype.itemsize)
-    if chunk >= len(x) or not structure.has_convolutions or jax.default_backend() != "cpu":
+    example_bytes = structure.numbers_per_example() * structure.dtype.itemsize
+    chunk = by_device(cpu=_CPU_CHUNK_BYTES // example_bytes, accelerator=len(x))
+    if chunk >= len(x) or not structure.has_convolutions:
         return factors(x)
-    chunks = _Tiling.of(factors, x, max(chunk, 1), keep=False)
+    chunks = _Tiling.of(factors, x, chunk, keep=False)
 
     def fill(whole: list[Factor], index: Array) -> tuple[list[Factor], None]:
         start = chunks.start(index)
@@ -162,8 +160,8 @@ class _Tiling(NamedTuple):
 
     @staticmethod
     def of(factors: Callable[[Array], list[Factor]], x: Array, tile: int, keep: bool) -> "_Tiling":
-        tiles = math.ceil(len(x) / tile)
-        size = math.ceil(len(x) / tiles)
+        size = even_size(len(x), tile)
+        tiles = math.ceil(len(x) / size)
         keep = keep or tiles == 1
         source = factors(spread(x)) if keep else x
 

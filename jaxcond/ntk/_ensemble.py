@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._errors import InputError
 from .._memory import require_memory
-from .._precision import full_products
+from .._precision import full_products, working_dtype
 from .._validation import count, examples, is_concrete, positive, real_array
 from ._predict import clock_of, flaw_of, require_semidefinite, respond
 from ._spectrum import AbstractClock, Flow, Spectrum
@@ -130,7 +130,7 @@ def _joint_kernel(name: str, kernel: Any, train: int, points: int) -> Array | np
 def _moments(
     ntk: Array, nngp: Array, y: Array, clock: AbstractClock, ridge: Array, noise: Array
 ) -> tuple[Ensemble, tuple[Array, Array]]:
-    dtype = jnp.promote_types(jnp.result_type(ntk, nngp, y, float), jnp.float32)
+    dtype = working_dtype(ntk, nngp, y)
     ntk, nngp, y, clock, ridge, noise = jax.tree.map(
         lambda leaf: leaf.astype(dtype), (ntk, nngp, y, clock, ridge, noise)
     )

@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._training import PlainDescent, Progress
-from .._validation import count, positive, random_key
+from .._validation import count, key_or_default, positive
 from ..report import Report, Verdict
 from ._check import remarks
 from ._conditions import CAUSES
@@ -134,7 +133,7 @@ def _study(
         None if learning_rate is None else PlainDescent(positive("learning_rate", learning_rate))
     )
     options = {"against": against, "trainable": trainable, "apply": apply}
-    key = jax.random.key(0) if key is None else random_key(key)
+    key = key_or_default(key)
     return Study(make_model, x, y, options, optimizer, steps, key), {
         "widths": checked_counts("widths", widths),
         "seeds": count("seeds", seeds),
@@ -173,9 +172,8 @@ def _map(
     )
     return Report.of(
         topic="ntk",
-        claim=f"At every width and {axis} of this map, a typical run follows {prediction}, to "
-        f"within "
-        f"{100 * tolerance:.3g}% of the predicted movement.",
+        claim=f"At every width and {axis} of this map, a typical run follows {prediction}, "
+        f"to within {100 * tolerance:.3g}% of the predicted movement.",
         verdict=verdict,
         reason=f"It holds in {verdicts.count('holds')} of {len(cells)} cells, and breaks in "
         f"{verdicts.count('breaks')}. The conditions are those of the worst cell: width "

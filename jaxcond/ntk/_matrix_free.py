@@ -1,7 +1,5 @@
 """The empirical kernel without its matrix."""
 
-import math
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from .._validation import examples, real_array
 from ._frozen import Frozen
 from ._network import Apply, Network
 from ._operators import Batched, NetworkOperator
-from ._problem import Widened, input_dtype
+from ._widened import Widened, input_dtype
 
 
 def product(
@@ -26,12 +24,9 @@ def product(
     apply: Apply | None = None,
 ) -> Float[Array, "*rows"]:
     """Θv = J(Jᵀv), shaped like `v`, which has an entry for each example and output."""
-    network, inputs, vector = (
-        Network.of(model, trainable, apply),
-        examples("x", x),
-        real_array("v", v),
-    )
-    rows = len(inputs) * math.prod(network.output_shape("x", inputs))
+    network = Network.of(model, trainable, apply)
+    inputs, vector = examples("x", x), real_array("v", v)
+    rows = network.kernel_rows("x", inputs)
     if vector.size != rows or len(vector) not in (len(inputs), rows):
         raise InputError(
             f"`v` must have one entry for each of the {rows} outputs, not shape {vector.shape}."
@@ -59,7 +54,7 @@ def top_eigenpairs(
     """
     network = on_device(Network.of(model, trainable, apply))
     inputs = on_device(examples("x", x), input_dtype(network))
-    rows = len(inputs) * math.prod(network.output_shape("x", inputs))
+    rows = network.kernel_rows("x", inputs)
     if whole_number("count", count) >= rows:
         raise InputError(
             f"`count` must be below the kernel's {rows} rows. For all, use `empirical`."

@@ -1,5 +1,6 @@
 """A user's model as a function of its trainable parameters and one example."""
 
+import math
 from collections.abc import Callable
 from typing import Any, final
 
@@ -60,6 +61,9 @@ class Network(eqx.Module):
                 "Pick the outputs with `apply`, as in `apply=lambda model, x: model(x)[0]`."
             )
         return output.shape
+
+    def kernel_rows(self, name: str, x: Any) -> int:
+        return len(x) * math.prod(self.output_shape(name, x))
 
     def _likely_remedy(self) -> str:
         kinds = (eqx.nn.Dropout, eqx.nn.BatchNorm, eqx.nn.SpectralNorm)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._memory import device_bytes
 from .._precision import AnyArray
+from .._tiles import by_device, even_size
 from ._analytic import analytic
 from ._network import Network
 
@@ -54,10 +55,6 @@ def _in_batches(x: Array, size: int, mode: str) -> Array:
     return jnp.pad(x, padding, mode).reshape(-1, size, *x.shape[1:])
 
 
-def _even_size(total: int, most: int) -> int:
-    return math.ceil(total / math.ceil(total / max(most, 1)))
-
-
 @final
 class Batched(eqx.Module):
     """A network's outputs and Jacobian products, a batch of examples at a time."""
@@ -71,7 +68,7 @@ class Batched(eqx.Module):
 
     def _batches(self) -> Array:
         most = _BATCH_NUMBERS // activations_per_example(self.network, self.x)
-        return _in_batches(jnp.asarray(self.x), _even_size(len(self.x), most), "edge")
+        return _in_batches(jnp.asarray(self.x), even_size(len(self.x), most), "edge")
 
     def _vjp(self, batch: Array) -> tuple[Array, Callable[[Array], tuple[PyTree]]]:
         return jax.vjp(
@@ -125,7 +122,7 @@ class LimitOperator(AbstractOperator):
     kept: Float[Array, "kept tile tile"] | None = None
 
     def _blocks(self) -> Array:
-        return _in_batches(jnp.asarray(self.x), _even_size(len(self.x), _TILE), "edge")
+        return _in_batches(jnp.asarray(self.x), even_size(len(self.x), _TILE), "edge")
 
     def _corners(self) -> np.ndarray:
         return np.transpose(np.triu_indices(math.ceil(len(self.x) / _TILE)))
@@ -138,13 +135,9 @@ class LimitOperator(AbstractOperator):
 
     @eqx.filter_jit
     def _first_tiles(self) -> Array:
-        size = _even_size(len(self.x), _TILE) ** 2 * self.x.dtype.itemsize
+        size = even_size(len(self.x), _TILE) ** 2 * self.x.dtype.itemsize
         # On a CPU the budget is the process's; an accelerator has its memory to itself.
-        budget = (
-            device_bytes() / 4
-            if jax.default_backend() != "cpu"
-            else min(_KEPT_BYTES, device_bytes() / 4)
-        )
+        budget = min(device_bytes() / 4, by_device(cpu=_KEPT_BYTES, accelerator=math.inf))
         return jax.lax.map(self._tile, self._corners()[: max(int(budget // size), 1)])
 
     def __call__(self, dual: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._precision import float64_scope
+from .._precision import float64_scope, working_dtype
 from .._training import Optimizer, PlainDescent, accepting_extras
 
 # A power of two scales without rounding.
@@ -95,7 +95,7 @@ def _project(tree: PyTree) -> Float[Array, " projections"]:
     generator = np.random.default_rng(0)
     parts = []
     for leaf in jax.tree.leaves(tree):
-        dtype = jnp.promote_types(leaf.dtype, jnp.float32)
+        dtype = working_dtype(leaf)
         matrix = leaf.astype(dtype).reshape(-1, leaf.shape[-1] if leaf.ndim else 1)
         right = generator.normal(size=(1, matrix.shape[1])).astype(dtype)
         left = generator.normal(size=(_PROJECTIONS, matrix.shape[0])).astype(dtype)

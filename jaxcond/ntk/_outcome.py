@@ -81,10 +81,8 @@ def directions(
         return None
     modes = problem.reference.whole
     if has_flow and plan.response is not None:
-        rate, flow = (
-            plan.response.learning_rate * plan.loss_scale,
-            problem.against == "infinite_width",
-        )
+        rate = plan.response.learning_rate * plan.loss_scale
+        flow = problem.against == "infinite_width"
         modes = modes_for(problem, problem.reference, rate, plan.steps, flow=flow)
     if modes is None:
         return None

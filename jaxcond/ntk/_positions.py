@@ -15,14 +15,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._memory import require_memory
+from .._tiles import by_device, cover
 from ._chain import Sides, chain_examples, chain_pairs
-from ._rules import AbstractRule, Pairs, Tile, cover, gap_of, root
+from ._rules import AbstractRule, Pairs, Tile, gap_of, root
 
 Images = Float[Array, "channels *positions n"]
 Stds = list[Float[Array, "*positions n"]]
 
-# Entries in one array of pairs: what a cache holds, or what keeps an accelerator busy.
-_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**17, 2**24
 _LEAST_COLUMNS = 32
 _SIDE_ENTRIES = 2**24
 _LIVE_ARRAYS = 10
@@ -127,8 +126,8 @@ def _entries(segments: list[Segment], positions: tuple[int, ...]) -> int:
 
 
 def _pairs_at_once(segments: list[Segment], x: Images) -> int:
-    budget = _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
-    return max(1, budget // _entries(segments, x.shape[1:-1]))
+    entries = by_device(cpu=2**17, accelerator=2**24)
+    return max(1, entries // _entries(segments, x.shape[1:-1]))
 
 
 def _prepare(segments: list[Segment], stds: Stds) -> list[_Prepared]:

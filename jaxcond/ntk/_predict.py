@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._errors import InputError
 from .._memory import require_memory
-from .._precision import epsilon, full_products
+from .._precision import epsilon, full_products, working_dtype
 from .._validation import examples, is_concrete, positive, real_array
 from ._spectrum import AbstractClock, Descent, Flow, Spectrum
 
@@ -142,7 +142,7 @@ def _predict(
     test_kernel: Array | None,
     test_f0: Array | None,
 ) -> tuple[Prediction, Array]:
-    dtype = jnp.promote_types(jnp.result_type(kernel, y, f0, float), jnp.float32)
+    dtype = working_dtype(kernel, y, f0)
     kernel, y, f0, clock = jax.tree.map(lambda leaf: leaf.astype(dtype), (kernel, y, f0, clock))
     f0 = jnp.broadcast_to(f0, y.shape)
     with full_products():

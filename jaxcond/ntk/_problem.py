@@ -8,20 +8,18 @@ from typing import Any, final
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._memory import require_memory
 from .._precision import (
-    epsilon,
     float64_scope,
-    full_products,
     on_device,
     to_float64,
+    working_dtype,
 )
-from .._validation import examples, one_of, random_key
+from .._validation import examples, key_or_default, one_of
 from ._analytic import analytic, missing_rule
 from ._empirical import kernel_of
 from ._frozen import Frozen
@@ -34,6 +32,7 @@ from ._operators import (
     NetworkOperator,
     activations_per_example,
 )
+from ._widened import Widened, input_dtype
 
 # Up to this many rows a kernel is a matrix with all its modes; beyond, it is only a product.
 DENSE_ROWS = 2048
@@ -42,40 +41,7 @@ _MOST_LIMIT_EXAMPLES = 100_000
 _NUMBERS_PER_ROW = 700
 
 
-@final
-@dataclasses.dataclass(frozen=True)
-class Widened:
-    """Calls functions of a network in float64, or in its own dtype if it insists on that."""
-
-    is_float64: bool
-
-    @staticmethod
-    def of(network: Network, x: Any) -> "Widened":
-        try:
-            with float64_scope():
-                on_device(network, np.float64).output_shape("x", on_device(x, np.float64))
-        except InputError:
-            # For example, a recurrent state that is declared as float32.
-            return Widened(False)
-        return Widened(True)
-
-    def convert(self, tree: Any) -> Any:
-        if not self.is_float64:
-            return on_device(tree)
-        with float64_scope():
-            return on_device(tree, np.float64)
-
-    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        converted = self.convert(arguments)
-        with float64_scope() if self.is_float64 else full_products():
-            return to_float64(function(*converted))
-
-
 _outputs = eqx.filter_jit(Batched.outputs)
-
-
-def input_dtype(network: Network) -> Any:
-    return min((leaf.dtype for leaf in jax.tree.leaves(network.parameters)), key=epsilon)
 
 
 def _data_bytes(network: Network, x: Any, examples: int, outputs: int) -> int:
@@ -153,8 +119,8 @@ class Problem:
         outputs = jax.ShapeDtypeStruct((len(x), *shape), dtype)
         tests = 0 if x_test is None else len(x_test)
         _require_room(network, x, len(x) + tests, math.prod(shape))
-        key = jax.random.key(0) if key is None else random_key(key)
-        targets = on_device(y, jnp.promote_types(dtype, jnp.float32))
+        key = key_or_default(key)
+        targets = on_device(y, working_dtype(dtype))
         objective = Objective.of(loss, targets, outputs, batch_size, key)
 
         no_rule = "`apply` may change what it computes." if apply else missing_rule(model, x)

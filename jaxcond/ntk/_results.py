@@ -1,4 +1,4 @@
-"""What one checked run found."""
+"""What one checked run, or a comparison of two checkpoints, found."""
 
 import dataclasses
 import functools
@@ -120,6 +120,27 @@ class CheckDetails(AbstractDetails):
         }
 
     def tables(self) -> list[Table]:
-        return [Table.of_facts("The run", self.facts())] + [layer_table(self.layer_changes)] * bool(
-            self.layer_changes
-        )
+        layers = [layer_table(self.layer_changes)] if self.layer_changes else []
+        return [Table.of_facts("The run", self.facts()), *layers]
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class DriftDetails(AbstractDetails):
+    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels.
+
+    `layer_changes` has the first of these for each layer's own part of the kernel.
+    """
+
+    kernel_change: float
+    growth: float
+    alignment: float
+    layer_changes: dict[str, float]
+    _entries: Float[np.ndarray, "2 shown"]
+
+    def panels(self) -> list[Panel]:
+        return [functools.partial(_plots.kernel_entries, self._entries)]
+
+    def tables(self) -> list[Table]:
+        facts = {"growth ‖Θ₁‖/‖Θ₀‖": self.growth, "cosine between Θ₀ and Θ₁": self.alignment}
+        return [Table.of_facts("The kernels", facts), layer_table(self.layer_changes)]

@@ -5,7 +5,6 @@ not N² times: `examples` once for all of them, then `pairs` on each tile of the
 """
 
 import abc
-import math
 from typing import NamedTuple, final
 
 import equinox as eqx
@@ -76,12 +75,6 @@ def joined(first: Array, second: Array | float) -> tuple[Array, tuple[Array, Arr
 def turn(shares1: tuple[Array, Array], shares2: tuple[Array, Array]) -> Array:
     """1 − cosine between two examples' unit vectors from `joined`. It adds to their gap."""
     return ((shares1[0] - shares2[0]) ** 2 + (shares1[1] - shares2[1]) ** 2) / 2
-
-
-def cover(length: int, tile: int) -> tuple[int, list[int]]:
-    """The size and the starts of equal tiles over `length`. The last two may overlap."""
-    size = math.ceil(length / math.ceil(length / tile))
-    return size, [min(start, length - size) for start in range(0, length, size)]
 
 
 @final

@@ -45,10 +45,8 @@ def of_model(problem: Problem) -> dict[str, Any]:
 
 
 def of_loss(problem: Problem) -> list[list[float]]:
-    objective, noise = (
-        problem.precise_objective,
-        np.random.default_rng(0).normal(size=problem.f0.shape),
-    )
+    objective = problem.precise_objective
+    noise = np.random.default_rng(0).normal(size=problem.f0.shape)
     with float64_scope():
         slope = jax.jit(jax.grad(objective.loss))
         return [_sample(slope(size * noise, objective.y)) for size in (0.1, 3.0, 100.0)]

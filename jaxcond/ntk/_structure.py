@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._precision import working_dtype
 from ._channels import pooled_channels
 from ._convolution import (
     channel_axis,
@@ -113,7 +114,7 @@ class Structure:
                 self._pooled.append(_Pooled(index, route, pooled))
         self.has_convolutions = any(map(is_convolution, program.steps))
         # Sums over parameters overflow or stall in half precision.
-        self.dtype = jnp.result_type(jnp.float32, program.output.aval.dtype, *self._leaves)
+        self.dtype = working_dtype(program.output.aval.dtype, *self._leaves)
 
     def factors(self, example: Array) -> list[Factor]:
         ends = list(dict.fromkeys([*self.routes, *(pooled.end for pooled in self._pooled)]))

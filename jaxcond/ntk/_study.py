@@ -15,6 +15,7 @@ from .._errors import InputError
 from .._hosts import Hosts
 from .._memory import device_bytes
 from .._sharding import device_count
+from .._tiles import by_device, even_size
 from .._training import Optimizer, Progress
 from .._validation import count
 from ..report import to_plain
@@ -64,9 +65,9 @@ class Study:
         model_key, batch_key = _keys(self.key, np.uint32(width), np.uint32(seed))
         model = self.make_model(width, model_key)
         problem = Problem.of(model, self.x, self.y, key=batch_key, **self.options)
-        return (
-            problem if self.output_scale is None else problem.with_output_scale(self.output_scale)
-        )
+        if self.output_scale is None:
+            return problem
+        return problem.with_output_scale(self.output_scale)
 
     def require_room(self, width: int) -> None:
         if not callable(self.make_model) or isinstance(self.make_model, eqx.Module):
@@ -90,17 +91,14 @@ class Study:
     ) -> Runs:
         """Only each width's first run keeps its outputs, so that memory stays flat."""
         self.require_room(widths[-1])
-        hosts, first = (
-            Hosts(distributed),
-            functools.lru_cache(1)(lambda width: self.problem(width, 0)),
-        )
+        hosts = Hosts(distributed)
+        first = functools.lru_cache(1)(lambda width: self.problem(width, 0))
         steps = self.steps
         if steps is None and directory is not None and directory.settings is not None:
             steps = directory.settings.get("steps")
         # The widest goes first: it is nearest to the limit, from which the run's length is chosen.
-        steps = hosts.gather(
-            Plan.of(first(widths[-1]), self.optimizer, steps, for_any_start=True).steps
-        )[0]
+        plan = Plan.of(first(widths[-1]), self.optimizer, steps, for_any_start=True)
+        steps = hosts.gather(plan.steps)[0]
         wanted = [(width, seed) for width in reversed(widths) for seed in range(seeds)]
         pieces: Pieces = {}
         if directory is not None:
@@ -114,13 +112,11 @@ class Study:
             if directory is not None and width not in directory.widths:
                 directory.begin_width(width, signatures.of_model(first(width)))
             plan = Plan.of(first(width), self.optimizer, steps)
-            for group, size in self._groups(
-                first(width), width, [seed for w, seed in own if w == width]
-            ):
+            missing = [seed for other, seed in own if other == width]
+            for group, size in self._groups(first(width), width, missing):
                 relay = part_of(progress, len(made), len(own), len(group))
-                for seed, run in zip(
-                    group, run_together(list(group.values()), plan, relay, size), strict=True
-                ):
+                runs = run_together(list(group.values()), plan, relay, size)
+                for seed, run in zip(group, runs, strict=True):
                     made[width, seed] = run if seed == 0 else run.without_outputs()
                     if directory is not None:
                         directory.save(width, seed, made[width, seed])
@@ -147,8 +143,9 @@ class Study:
         }
         # With no width in common, one stored width still shows whether the model is the same.
         compared = [width for width in directory.widths if width in widths] or directory.widths[:1]
-        directory.verify(settings, {})
-        directory.verify(settings, {width: signatures.of_model(first(width)) for width in compared})
+        directory.require_settings(settings)
+        for width in compared:
+            directory.require_model(width, signatures.of_model(first(width)))
         directory.begin(settings)
 
     def _groups(
@@ -156,23 +153,16 @@ class Study:
     ) -> Iterator[tuple[dict[int, Problem], int]]:
         """Seeds that train as one batch, and its size, which stays so that it compiles once."""
         # On a CPU a batch only pushes the weights out of the cache.
-        fitting = (
-            1
-            if jax.default_backend() == "cpu"
-            else max(device_bytes() // (2 * first.bytes_needed), 1)
-        )
-        rounds = math.ceil(len(seeds) / (fitting * device_count()))
-        size = device_count() * math.ceil(len(seeds) / (rounds * device_count()))
+        fitting = by_device(cpu=1, accelerator=device_bytes() // (2 * first.bytes_needed))
+        size = device_count() * even_size(math.ceil(len(seeds) / device_count()), fitting)
         for start in range(0, len(seeds), size):
             group = {
                 seed: self.problem(width, seed) if seed else first
                 for seed in seeds[start : start + size]
             }
             if all(problem.is_like(first) for problem in group.values()):
-                yield (
-                    {seed: problem.sharing_limit_of(first) for seed, problem in group.items()},
-                    size,
-                )
+                shared = {seed: problem.sharing_limit_of(first) for seed, problem in group.items()}
+                yield shared, size
             else:
                 yield from (({seed: problem}, 1) for seed, problem in group.items())
 

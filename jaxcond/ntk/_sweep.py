@@ -2,13 +2,12 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from .._estimate import student_quantile
 from .._training import Optimizer, Progress
-from .._validation import count, positive, random_key
+from .._validation import count, key_or_default, positive
 from ..report import Condition, Report, Verdict
 from ._check import claimed, judge, remarks
 from ._conditions import CAUSES, budget_conditions, linear_optimizer, precision, stable_step
@@ -58,7 +57,7 @@ def sweep(
     widths = checked_counts("widths", widths)
     seeds, tolerance = count("seeds", seeds), positive("tolerance", tolerance)
     level = positive("level", level, below=0.5)
-    key = jax.random.key(0) if key is None else random_key(key)
+    key = key_or_default(key)
     options = {"against": against, "loss": loss, "batch_size": batch_size, "x_test": x_test}
     options |= {"trainable": trainable, "apply": apply}
     study = Study(make_model, x, y, options, optimizer, steps, key)
@@ -114,10 +113,8 @@ def judge_seeds(
     logs = np.log(np.maximum(errors, np.finfo(np.float64).tiny) / tolerance)
     margin = student_quantile(level, seeds - 1) * logs.std(ddof=1) / math.sqrt(seeds)
     if abs(logs.mean()) <= margin:
-        return (
-            "undecided",
-            f"{reason} That is too close to call at level {level:g}: run more seeds.",
-        )
+        reason += f" That is too close to call at level {level:g}: run more seeds."
+        return "undecided", reason
     return ("holds" if logs.mean() < 0 else "breaks"), reason
 
 

@@ -15,7 +15,8 @@ from .. import probes
 from .._parameters import split_parameters
 from .._precision import float64_scope, to_float64, to_numpy
 from ..report import Report
-from ._exact import Chain, describe_endless, evaluate, expected_update
+from ._chain import Chain
+from ._exact import describe_endless, evaluate, expected_update
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined
 

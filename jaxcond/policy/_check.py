@@ -2,20 +2,18 @@ import dataclasses
 import functools
 import math
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .. import probes
 from .._errors import InputError
-from .._estimate import student_quantile
 from .._parameters import split_parameters
 from .._precision import coarsest_dtype, on_device
 from .._training import Progress
-from .._validation import count, positive, random_key
-from ..report import Condition, Report, Verdict
-from ._analysis import Analysis, Vector, cosine, relative_gap
-from ._diagnosis import likely_cause
+from .._validation import count, key_or_default, positive
+from ..report import Condition, Report
+from ._analysis import Analysis, relative_gap
+from ._conditions import conservative, judge_exact, judge_sampled, positive_probabilities
 from ._episode_length import default_steps
 from ._estimators import Estimator, Reinforce, SampledUpdate
 from ._mdp import MDP
@@ -52,7 +50,7 @@ def check(
     to matter. `episodes` counts all that are drawn: by default 100,000 for a user's estimator.
     """
     tolerance, batch_size = positive("tolerance", tolerance), count("batch_size", batch_size)
-    key = jax.random.key(0) if key is None else random_key(key)
+    key = key_or_default(key)
     if estimator is not None and not callable(estimator):
         raise InputError("`estimator` must be a function of (policy, episodes, key).")
     exact = Analysis.of(mdp, policy, trainable)
@@ -70,7 +68,7 @@ def check(
     conditions = {
         name: Condition.undecided("J is not finite.")
         for name in ("unbiased", "conservative", "ascends")
-    } | {"positive_probabilities": _positive(exact.least_probability)}
+    } | {"positive_probabilities": positive_probabilities(exact.least_probability)}
     if exact.endless:
         conditions["horizon"] = Condition(False, math.inf, tolerance, "assumption", exact.endless)
         details = CheckDetails(exact.objective)
@@ -112,15 +110,15 @@ def check(
     )
     if estimator is None:
         update = whole if steps is None else cut
-        verdict, reason, details, found = _judge_own(details, update, gamma_t, tolerance)
+        verdict, reason, details, found = judge_exact(details, update, gamma_t, tolerance)
         is_cut = steps is not None or infinite is not None
         symmetry = exact.symmetry(gamma_t, length if is_cut else None)
     else:
         dropped = exact.update(False, length)[0]
-        verdict, reason, details, found = _judge_sampled(details, sampled, cut, dropped, level)
+        verdict, reason, details, found = judge_sampled(details, sampled, cut, dropped, level)
         symmetry = exact.symmetry(False, length) if details.cause == "no_gamma_t" else None
 
-    conditions |= found | {"conservative": _conservative(symmetry)}
+    conditions |= found | {"conservative": conservative(symmetry)}
     conditions["horizon"] = Condition.at_most(
         cut_bias,
         tolerance,
@@ -149,104 +147,3 @@ def check(
 
 def chunk_size(steps_per_sample: int, parameters: int) -> int:
     return max(1, min(_CHUNK_STEPS // steps_per_sample, _CHUNK_NUMBERS // parameters, 4096))
-
-
-Judgement = tuple[Verdict, str, CheckDetails, dict[str, Condition]]
-
-
-def _judge_own(details: CheckDetails, update: Vector, gamma_t: bool, tolerance: float) -> Judgement:
-    gradient = np.asarray(details.gradient)
-    if not (gradient.any() or update.any()):
-        reason = (
-            "∇J and the update are both zero here, so any multiple would pass. Move the policy."
-        )
-        nothing = {name: Condition.undecided(reason) for name in ("unbiased", "ascends")}
-        return "undecided", reason, dataclasses.replace(details, update=update), nothing
-    bias = relative_gap(update, gradient, float(np.linalg.norm(gradient)))
-    angle = cosine(update, gradient)
-    cause = "cut" if gamma_t else "no_gamma_t"
-    remedy = "Without γ^t, states count by their undiscounted visits. Weight step t's term by γ^t."
-    conditions = {
-        "unbiased": Condition.at_most(
-            bias,
-            tolerance,
-            "exact",
-            holds="The expected update is close to ∇J.",
-            fails="The cut biases the update. Raise `steps`." if gamma_t else remedy,
-        ),
-        "ascends": _ascends(None if angle is None else angle > 0, angle),
-    }
-    details = dataclasses.replace(
-        details,
-        update=update,
-        relative_bias=bias,
-        cosine=angle,
-        cause=cause if bias > tolerance else None,
-    )
-    reason = f"The exact expected update differs from ∇J by {bias:.3g} of its norm."
-    if math.isinf(bias):
-        reason = (
-            "The update is not finite." if gradient.any() else "∇J is zero, and the update is not."
-        )
-    return ("holds" if bias <= tolerance else "breaks"), reason, details, conditions
-
-
-def _judge_sampled(
-    details: CheckDetails, sampled: Report, cut: Vector, dropped: Vector, level: float
-) -> Judgement:
-    samples: probes.UnbiasedDetails = sampled.details
-    gradient, condition = np.asarray(details.gradient), sampled.conditions["unbiased"]
-    cause, reason = None, sampled.reason
-    if sampled.verdict == "breaks" and np.isfinite(samples.mean).all():
-        noise = samples.noise * samples.scale
-        cause, sentence = likely_cause(samples.mean, noise, gradient, cut, dropped)
-        condition = dataclasses.replace(condition, message=f"The update is biased. {sentence}")
-        reason = f"{reason} {sentence}"
-    angle, rises = cosine(samples.mean, gradient), None
-    if samples.multiple is not None:
-        spread = (samples.multiple.high - samples.multiple.value) / student_quantile(
-            0.025, math.inf
-        )
-        if abs(samples.multiple.value) > student_quantile(level, samples.samples - 1) * spread:
-            rises = samples.multiple.value > 0
-    details = dataclasses.replace(
-        details, update=samples.mean, relative_bias=sampled.error, cosine=angle, cause=cause
-    )
-    return (
-        sampled.verdict,
-        reason,
-        details,
-        {"unbiased": condition, "ascends": _ascends(rises, angle)},
-    )
-
-
-def _ascends(holds: bool | None, angle: float | None) -> Condition:
-    message = {
-        True: "A small step along the expected update raises J.",
-        False: "A small step along the expected update lowers J: training makes the policy worse.",
-        None: "The sign of the update along ∇J is not known.",
-    }[holds]
-    return Condition(holds, angle, 0.0, "necessary", message)
-
-
-def _conservative(symmetry: Report | None) -> Condition:
-    if symmetry is None:
-        message = "Samples at one policy do not show whether the update is a gradient."
-        return Condition.undecided(message, "necessary")
-    condition = symmetry.conditions["symmetric_jacobian"]
-    message = {
-        True: "The expected update has a symmetric Jacobian, so it is the gradient of something.",
-        False: "The Jacobian of the expected update is not symmetric: it optimises no objective.",
-        None: condition.message,
-    }[condition.holds]
-    return dataclasses.replace(condition, role="necessary", message=message)
-
-
-def _positive(least: float) -> Condition:
-    message = "Every action in a visited state can be taken."
-    if least == 0:
-        message = (
-            "An action has probability 0. It is never tried, so the gradient cannot show what it "
-            "would pay. That is harmless if you masked it on purpose."
-        )
-    return Condition(least > 0, least, 0.0, "assumption", message)

@@ -1,6 +1,5 @@
 """Both updates side by side: at one policy, around it, and through training."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._precision import float64_scope, on_device
 from .._training import PlainDescent
-from .._validation import count, positive, random_key
+from .._validation import count, key_or_default, positive
 from ..report import Report
 from ._analysis import Analysis, Field, flat
 from ._check import check, chunk_size
@@ -44,7 +43,7 @@ def compare(
     The verdict is on the update that `gamma_t` names, and `options` go to `check`. Training is
     plain ascent on the exact updates, by default with a first step of length at most 0.1.
     """
-    key = jax.random.key(0) if key is None else random_key(key)
+    key = key_or_default(key)
     training_steps, trainable = count("training_steps", training_steps), options.get("trainable")
     reports = {
         flag: check(mdp, policy, gamma_t=flag, key=jax.random.fold_in(key, flag), **options)
@@ -81,12 +80,8 @@ def compare(
         points=points,
         fields=fields,
     )
-    return dataclasses.replace(
-        chosen,
-        reason=f"{chosen.reason} And {_NAMES[not gamma_t]}? {other.reason}",
-        details=details,
-        tables=tuple(details.tables()),
-    )
+    reason = f"{chosen.reason} And {_NAMES[not gamma_t]}? {other.reason}"
+    return chosen.with_details(details, reason=reason)
 
 
 def _fields(exact: Analysis, flags: list[bool]) -> tuple[np.ndarray | None, dict[str, np.ndarray]]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._precision import float64_scope, to_float64
-from ._exact import Chain
+from ._chain import Chain
 from ._mdp import MDP
 from ._policies import Policy, action_probabilities
 

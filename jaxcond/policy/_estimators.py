@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._parameters import split_parameters
-from .._precision import full_products
+from .._precision import full_products, working_dtype
 from .._validation import one_of, real_array
 from ._mdp import MDP, checked_discount
 from ._policies import Policy, limited, logits_at
@@ -109,7 +109,7 @@ def _reinforce(
 
     def log_probabilities(parameters: PyTree) -> Array:
         logits = logits_at(eqx.combine(parameters, rest), episodes.states.ravel())
-        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = logits.astype(working_dtype(logits))
         return jax.nn.log_softmax(jnp.where(mask[:, None], limited(logits), 0))
 
     with full_products():

@@ -1,26 +1,21 @@
 """J and the expected updates, without sampling."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError
 from .._memory import require_memory
 from .._parameters import split_parameters
 from .._precision import epsilon, full_products
 from .._validation import is_concrete
+from ._chain import Chain, Mask, PerAction, PerState, Solve
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined, undefined_states
-
-PerState = Float[Array, " states"]
-PerAction = Float[Array, "states actions"]
-Mask = Bool[Array, " states"]
-Solve = Callable[[PerState, bool], PerState]
 
 
 class Faults(NamedTuple):
@@ -29,94 +24,6 @@ class Faults(NamedTuple):
     undefined: Mask
     endless_return: Mask
     endless_update: Mask
-
-
-class Chain(NamedTuple):
-    """The process under one policy. `moves` has the probabilities of outcomes that go on."""
-
-    mdp: MDP
-    policy: PerAction
-    moves: Float[Array, "states actions outcomes"]
-
-    @staticmethod
-    def of(mdp: MDP, probabilities: PerAction) -> "Chain":
-        def cast(leaf: Array) -> Array:
-            return jnp.asarray(leaf, probabilities.dtype if eqx.is_inexact_array(leaf) else None)
-
-        mdp = jax.tree.map(cast, mdp)
-        return Chain(
-            mdp, probabilities, jnp.where(mdp.outcomes.ends, 0, mdp.outcomes.probabilities)
-        )
-
-    def action_values(self, values: PerState) -> PerAction:
-        onward = jnp.sum(self.moves * values[self.mdp.outcomes.next_states], axis=2)
-        return onward * self.mdp.discount + self.mdp.rewards
-
-    def spread(self, mass: PerState) -> PerState:
-        """Where the mass is a step later."""
-        flows = mass[:, None, None] * self.policy[:, :, None] * self.moves
-        return jnp.zeros_like(mass).at[self.mdp.outcomes.next_states].add(flows)
-
-    @property
-    def _possible(self) -> Bool[Array, "states actions outcomes"]:
-        return (self.policy[:, :, None] > 0) & (self.mdp.outcomes.probabilities > 0)
-
-    def leading_to(self, goals: Mask) -> Mask:
-        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
-        return _closure(lambda found: jnp.any(edges & found[targets], axis=(1, 2)), goals)
-
-    def reached(self) -> Mask:
-        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
-        return _closure(
-            lambda found: jnp.zeros_like(found).at[targets].max(edges & found[:, None, None]),
-            jnp.asarray(self.mdp.start > 0),
-        )
-
-    def sort_states(self, sources: Mask, weight: Array) -> tuple[Mask, Mask]:
-        """For Σ_t weight^t over visits to `sources`: the states to solve for, and the endless ones.
-
-        Undiscounted, states that never meet a source must leave the system, or it is singular.
-        """
-
-        def undiscounted() -> tuple[Mask, Mask]:
-            matters, outcomes = self.leading_to(sources), self.mdp.outcomes
-            exits = self._possible & (outcomes.ends | ~matters[outcomes.next_states])
-            endless = matters & ~self.leading_to(exits.any(axis=(1, 2)))
-            return matters & ~endless, endless
-
-        everywhere = jnp.ones_like(sources)
-        return jax.lax.cond(weight < 1, lambda: (everywhere, ~everywhere), undiscounted)
-
-    def solver(self, kept: Mask, weight: Array) -> tuple[Solve, Mask]:
-        """Solves (I − weight·P)v = b among the `kept` states, or the transposed system.
-
-        The mask has the states whose episodes are too long for this dtype to tell from endless.
-        """
-        size, targets = self.mdp.states, self.mdp.outcomes.next_states
-        flows = jnp.where(kept[:, None, None] & kept[targets], weight * self.moves, 0)
-        flows *= self.policy[:, :, None]
-        rows = jnp.arange(size)[:, None, None]
-        matrix = jnp.eye(size, dtype=flows.dtype).at[rows, targets].add(-flows)
-        factors = jax.scipy.linalg.lu_factor(jax.lax.stop_gradient(matrix))
-
-        def solve(vector: PerState, transposed: bool) -> PerState:
-            return jax.lax.custom_linear_solve(
-                lambda v: v @ matrix if transposed else matrix @ v,
-                jnp.where(kept, vector, 0),
-                lambda _, b: jax.scipy.linalg.lu_solve(factors, b, int(transposed)),
-                lambda _, b: jax.scipy.linalg.lu_solve(factors, b, int(not transposed)),
-            )
-
-        lengths = jax.scipy.linalg.lu_solve(factors, jnp.ones(size, flows.dtype))
-        return solve, ~((lengths > 0) & (lengths < 0.1 / epsilon(flows.dtype)))
-
-
-def _closure(neighbours: Callable[[Mask], Mask], found: Mask) -> Mask:
-    def grow(carry: tuple[Mask, Array]) -> tuple[Mask, Array]:
-        grown = carry[0] | neighbours(carry[0])
-        return grown, jnp.any(grown != carry[0])
-
-    return jax.lax.while_loop(lambda carry: carry[1], grow, (found, jnp.array(True)))[0]
 
 
 def _evaluate(chain: Chain) -> tuple[PerState, Mask, Solve]:

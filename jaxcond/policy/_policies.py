@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from .._closures import Detached
 from .._errors import InputError
 from .._parameters import FixedArray
-from .._precision import AnyArray
+from .._precision import AnyArray, working_dtype
 from .._validation import count, floating_array, is_concrete, real_array
 from ..nn import MLP
 from ._mdp import MDP
@@ -143,7 +143,7 @@ def action_probabilities(mdp: MDP, policy: Policy) -> Float[Array, "states actio
         raise InputError(
             f"`policy` gives {logits.shape[1]} logits, but the MDP has {mdp.actions} actions."
         )
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = logits.astype(working_dtype(logits))
     return jax.nn.softmax(jnp.where(mdp.terminal[:, None], 0, limited(logits)))
 
 

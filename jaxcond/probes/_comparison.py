@@ -108,8 +108,9 @@ def compare(
     else:
         verdict = "holds" if error <= tolerance else "breaks"
         reason = f"The largest gap is {error:.3g} of the scale, at {details.where}."
-    outcome = {"holds": True, "breaks": False, "undecided": None}[verdict]
-    message = {True: "The two sides agree.", False: remedy, None: reason}[outcome]
+    judged = Condition.of_verdict(
+        verdict, error, tolerance, reason, holds="The two sides agree.", fails=remedy
+    )
     return Report.of(
         topic=f"probes.{topic}",
         claim=claim,
@@ -117,7 +118,7 @@ def compare(
         reason=reason,
         error=error,
         tolerance=tolerance,
-        conditions={condition: Condition(outcome, error, tolerance, "exact", message)},
+        conditions={condition: judged},
         details=details,
         dtype=dtype,
     )

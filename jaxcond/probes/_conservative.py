@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._closures import Detached
 from .._precision import epsilon, float64_scope
-from .._validation import count
+from .._validation import count, host_generator, key_or_default
 from ..report import Report
 from ._comparison import ComparisonDetails, coarsest, compare, worst_near
-from ._vectors import Layout, Point, Vector, generator_from, traced_dtype
+from ._vectors import Layout, Point, Vector, traced_dtype
 
 _WHOLE_JACOBIAN = 32
 
@@ -32,7 +32,7 @@ def conservative(
     passes for every v, so there are no false alarms. The test is local: it does not see a hole in
     the domain, around which a symmetric field can still circulate.
     """
-    point, generator = Point.of("x", x), generator_from(key)
+    point, generator = Point.of("x", x), host_generator(key_or_default(key))
     size, layout = point.vector.size, point.layout
     is_whole = size <= _WHOLE_JACOBIAN
     points = point.with_neighbours(generator)

@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._precision import coarsest_dtype, epsilon, float64_scope
-from .._validation import real_array
+from .._validation import host_generator, key_or_default, real_array
 from ..report import Report
 from ._comparison import ComparisonDetails, coarsest, compare, jittered, worst_near
-from ._vectors import Layout, Point, Vector, generator_from, traced_dtype
+from ._vectors import Layout, Point, Vector, traced_dtype
 
 Field = Callable[[Float[Array, ""], PyTree], PyTree]
 
@@ -55,7 +55,7 @@ def solves(
             state, derivative = jax.jvp(path, (t,), (jnp.ones_like(t),))
             return derivative, velocity(t, state), velocity(t, state * jitter)
 
-        size = sum(map(math.prod, layout.shapes))
+        size = layout.size
         dtype = coarsest(dtype, traced_dtype("field", velocity, moments[0], np.ones(size)))
         jitter = jittered(np.ones(size), dtype)
         derivative, wanted, nearby = map(np.asarray, jax.lax.map(both_sides, moments))
@@ -94,7 +94,7 @@ def conserved(
     Its rate Σᵢ ∂quantity/∂stateᵢ · fieldᵢ is taken at `state` and at three points within 5% of it,
     at each of `times`. `error` is the largest rate over the size of the terms that should cancel.
     """
-    point, generator = Point.of("state", state), generator_from(key)
+    point, generator = Point.of("state", state), host_generator(key_or_default(key))
     moments = _checked_times(times).astype(np.float64)
     weights = generator.normal(size=(_SCALE_DRAWS, point.vector.size))
     with float64_scope():

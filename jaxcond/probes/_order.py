@@ -66,19 +66,18 @@ def order(
 
     fitted = None if law is None else law.exponent
     error = None if fitted is None else abs(fitted.value - expected)
-    verdict, outcome = "undecided", None
+    verdict = "undecided"
     if fitted is None or error is None:
         reason = "Some errors are zero or not finite, so they follow no power law."
     else:
         reason = f"The fitted exponent is {fitted}."
         if expected - tolerance <= fitted.low and fitted.high <= expected + tolerance:
-            verdict, outcome = "holds", True
+            verdict = "holds"
         elif error > tolerance and not fitted.low <= expected <= fitted.high:
-            verdict, outcome = "breaks", False
+            verdict = "breaks"
         else:
             reason += " That is too uncertain: add sizes or repeats, over a wider range."
     remedy = "The error goes at another order. Rounding or a second source of error can hide it."
-    message = remedy if outcome is False else reason
     return Report.of(
         topic="probes.order",
         claim=f"The error is proportional to size^{expected:g}.",
@@ -86,7 +85,9 @@ def order(
         reason=reason,
         error=error,
         tolerance=tolerance,
-        conditions={"exponent": Condition(outcome, error, tolerance, "exact", message)},
+        conditions={
+            "exponent": Condition.of_verdict(verdict, error, tolerance, reason, fails=remedy)
+        },
         details=OrderDetails(given, measured, expected, fitted),
         dtype=np.float64,
     )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._closures import Detached
 from .._precision import full_products
+from .._tiles import even_size
 from ._vectors import Layout
 
 _CHUNK_NUMBERS, _CHUNK_SAMPLES = 2**22, 4096
@@ -50,10 +51,8 @@ class Sampler:
         samples: int,
         chunk: int | None,
     ) -> "Sampler":
-        size = sum(map(math.prod, layout.shapes))
-        most = chunk or int(np.clip(_CHUNK_NUMBERS // size, 1, _CHUNK_SAMPLES))
-        half = math.ceil(samples / 2)
-        return Sampler(_Draw(estimator, layout), key, math.ceil(half / math.ceil(half / most)))
+        most = chunk or int(np.clip(_CHUNK_NUMBERS // layout.size, 1, _CHUNK_SAMPLES))
+        return Sampler(_Draw(estimator, layout), key, even_size(math.ceil(samples / 2), most))
 
     def between(self, start: int, stop: int) -> Iterator[Float[np.ndarray, "chunk size"]]:
         for first in range(start, stop, self.chunk):

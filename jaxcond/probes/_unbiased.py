@@ -132,8 +132,7 @@ def unbiased(
         reason = f"The estimator does not use its key, and is off by {error:.3g} of the scale."
     else:
         verdict, reason = _judge(details, whole, upper, tolerance, level)
-    outcome = {"holds": True, "breaks": False, "undecided": None}[verdict]
-    message = f"The mean is off, most at {details.where}." if outcome is False else reason
+    remedy = f"The mean is off, most at {details.where}."
     return Report.of(
         topic="probes.unbiased",
         claim=f"The estimator's mean is the exact value, to within {100 * tolerance:.3g}%.",
@@ -141,7 +140,9 @@ def unbiased(
         reason=reason,
         error=error,
         tolerance=tolerance,
-        conditions={"unbiased": Condition(outcome, error, tolerance, "exact", message)},
+        conditions={
+            "unbiased": Condition.of_verdict(verdict, error, tolerance, reason, fails=remedy)
+        },
         details=details,
         dtype=dtype,
     )

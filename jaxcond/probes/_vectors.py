@@ -9,11 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError
 from .._precision import AnyArray, coarsest_dtype, is_floating
-from .._validation import entry, host_generator, real_array
+from .._validation import entry, real_array
 
 Vector = Float[AnyArray, " size"]
 
@@ -60,6 +60,10 @@ class Layout:
             raise InputError(f"`{name}` must hold real numbers, as an array or a pytree of them.")
         paths = tuple(name + jax.tree_util.keystr(path) for path, _ in leaves)
         return Layout(name, structure, paths, tuple(leaf.shape for _, leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
 
     def flatten(self, tree: PyTree, source: str) -> Array:
         """`source` says who made `tree`, for the message if it has another shape."""
@@ -123,10 +127,6 @@ class Point:
         steps = generator.uniform(-1, 1, (_NEARBY_POINTS, self.vector.size))
         reach = np.where(self.vector == 0, np.abs(self.vector).max() or 1.0, np.abs(self.vector))
         return np.vstack([self.vector, self.vector + _NEARBY_RADIUS * reach * steps])
-
-
-def generator_from(key: PRNGKeyArray | None) -> np.random.Generator:
-    return np.random.default_rng(0) if key is None else host_generator(key)
 
 
 def traced_dtype(name: str, function: Callable[..., Any], *arguments: Any) -> np.dtype:

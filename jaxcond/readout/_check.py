@@ -1,5 +1,4 @@
-import dataclasses
-from typing import TYPE_CHECKING, Any, final
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,8 +9,9 @@ from scipy import linalg
 from .._errors import InputError
 from .._precision import AnyArray, epsilon, float64_scope, to_float64, to_numpy
 from .._validation import positive
-from ..report import AbstractDetails, Condition, Panel, Report, Table, draw_agreement
+from ..report import Condition, Report
 from ._linear_range import departures, linear_range
+from ._results import CheckDetails
 from ._sensitivity import (
     Response,
     Weights,
@@ -21,59 +21,6 @@ from ._sensitivity import (
     respond,
 )
 from ._transform import Transform, relative_gap
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-@final
-@dataclasses.dataclass(frozen=True, eq=False)
-class CheckDetails(AbstractDetails):
-    """wᵀJ before and after, and the angle in degrees between w and the image of J.
-
-    With several readouts the angle is the largest. `departures` is the linear approximation's
-    relative error at each of `radii`, and `linear_range` is where it passes the allowance.
-    """
-
-    sensitivity: Float[np.ndarray, "*readouts dimensions"]
-    new_sensitivity: Float[np.ndarray, "*readouts dimensions"]
-    new_weights: Float[np.ndarray, "new_units *readouts"]
-    angle_before: float
-    angle_after: float
-    condition_number: float
-    blind_directions: Float[np.ndarray, "dimensions blind"]
-    linear_range: float
-    radii: Float[np.ndarray, " radii"]
-    departures: Float[np.ndarray, " radii"]
-
-    def panels(self) -> list[Panel]:
-        return [self._draw_sensitivities, self._draw_angles, self._draw_range]
-
-    def _draw_sensitivities(self, axes: "Axes") -> None:
-        draw_agreement(axes, self.sensitivity, self.new_sensitivity)
-        axes.set(title="The sensitivity wᵀJ", xlabel="before", ylabel="after")
-
-    def _draw_angles(self, axes: "Axes") -> None:
-        axes.bar(["before", "after"], [self.angle_before, self.angle_after])
-        axes.set(title="The angle between w and the image of J", ylabel="degrees", ylim=(0, 90))
-
-    def _draw_range(self, axes: "Axes") -> None:
-        axes.loglog(self.radii, self.departures.clip(1e-12, 1e3))
-        if 0 < self.linear_range < np.inf:
-            axes.axvline(self.linear_range, color="tab:red", linestyle=":")
-        axes.set(
-            title="The linear range", xlabel="length of the step", ylabel="relative error of wᵀJδ"
-        )
-
-    def tables(self) -> list[Table]:
-        facts = {
-            "angle before, in degrees": self.angle_before,
-            "angle after": self.angle_after,
-            "condition number of T": self.condition_number,
-            "blind directions": "{1} of {0}".format(*self.blind_directions.shape),
-            "linear range": self.linear_range,
-        }
-        return [Table.of_facts("The readout", facts)]
 
 
 def check(
@@ -97,17 +44,12 @@ def check(
     given = checked_weights("weights", weights), checked_stimulus(stimulus)
     new = None if new_weights is None else checked_weights("new_weights", new_weights)
     change = Transform.of(transform, len(given[0]), tolerance, given, new)
-    allowance, step = (
-        positive("allowance", allowance),
-        None if step is None else positive("step", step),
-    )
+    allowance = positive("allowance", allowance)
+    step = None if step is None else positive("step", step)
     response, (old, point) = to_float64((response, given))
     new = change.carry(np.asarray(old)) if new is None else to_float64(new)
-    if new.shape != (len(change.matrix), *old.shape[1:]):
-        raise InputError(
-            f"`new_weights` must have shape {(len(change.matrix), *old.shape[1:])}, not "
-            f"{new.shape}."
-        )
+    if new.shape != (wanted := (len(change.matrix), *old.shape[1:])):
+        raise InputError(f"`new_weights` must have shape {wanted}, not {new.shape}.")
     with float64_scope():
         jacobians: Any = to_numpy(_jacobians(response, change.matrix, point))
     if not np.isfinite(jacobians[0]).all():
@@ -153,8 +95,8 @@ def check(
                 change.tolerance,
                 "sufficient",
                 holds="Tᵀw′ = w, so the readout is the same function of the stimulus.",
-                fails="The new weights are not T⁻ᵀw, so they read something else. Carry them "
-                "along.",
+                fails="The new weights are not T⁻ᵀw, so they read something else. "
+                "Carry them along.",
             ),
             "linear_range": _within_range(details.linear_range, step),
         },

@@ -1,52 +1,13 @@
-import dataclasses
 import math
-from typing import TYPE_CHECKING, final
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from .._errors import InputError
 from .._validation import floating_array, positive
-from ..report import AbstractDetails, Condition, Panel, Report, Table, draw_agreement
+from ..report import Condition, Report
+from ._results import RefitDetails
 from ._transform import Transform, relative_gap
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Fitted = Float[np.ndarray, "examples *readouts"]
-
-
-@final
-@dataclasses.dataclass(frozen=True, eq=False)
-class RefitDetails(AbstractDetails):
-    """Fitted targets: `before` the transform, `after` it, and `restored` by the penalty TTᵀ.
-
-    The weights are all in the original coordinates.
-    """
-
-    before: Fitted
-    after: Fitted
-    restored: Fitted
-    weights_before: Float[np.ndarray, "units *readouts"]
-    weights_after: Float[np.ndarray, "units *readouts"]
-    restored_error: float
-
-    def panels(self) -> list[Panel]:
-        return [self._draw]
-
-    def _draw(self, axes: "Axes") -> None:
-        draw_agreement(axes, self.before, self.after, label="refitted")
-        draw_agreement(axes, self.before, self.restored, label="with the penalty TTᵀ")
-        axes.set(title="Fitted targets", xlabel="before the transform", ylabel="after")
-        axes.legend(frameon=False)
-
-    def tables(self) -> list[Table]:
-        facts = {
-            "change in the fitted targets": relative_gap(self.after, self.before),
-            "change in the weights": relative_gap(self.weights_after, self.weights_before),
-            "change with the penalty TTᵀ": self.restored_error,
-        }
-        return [Table.of_facts("The refit", facts)]
 
 
 def check_refit(
@@ -101,8 +62,7 @@ def check_refit(
     return Report.of(
         topic="readout",
         claim=f"Refitting on the transformed responses, with the {penalty} ridge penalty, gives "
-        f"the "
-        "same fitted targets.",
+        "the same fitted targets.",
         verdict=verdict,
         reason=reason,
         error=error,

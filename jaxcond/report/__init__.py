@@ -1,11 +1,11 @@
 """What a check returns, and its text, JSON, HTML and plots. No topic is known here."""
 
 from ._collection import Collection
-from ._condition import Condition, Role
+from ._condition import Condition, Role, Verdict
 from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
 from ._figures import as_label, draw_agreement
-from ._report import Report, Verdict
+from ._report import Report
 from ._text import printable
 
 __all__ = [

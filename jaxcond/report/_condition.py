@@ -2,6 +2,7 @@ import dataclasses
 import math
 from typing import Literal, NoReturn, final
 
+Verdict = Literal["holds", "breaks", "undecided"]
 Role = Literal["assumption", "necessary", "sufficient", "exact"]
 
 
@@ -35,6 +36,21 @@ class Condition:
             return Condition(None, value, threshold, role, "The measurement is not a number.")
         within = value <= threshold
         return Condition(within, value, threshold, role, holds if within else fails)
+
+    @staticmethod
+    def of_verdict(
+        verdict: Verdict,
+        value: float | None,
+        threshold: float,
+        reason: str,
+        *,
+        holds: str | None = None,
+        fails: str | None = None,
+    ) -> "Condition":
+        """The condition that is the claim itself. `reason` stands in for a missing message."""
+        outcomes = {"holds": (True, holds), "breaks": (False, fails), "undecided": (None, None)}
+        outcome, message = outcomes[verdict]
+        return Condition(outcome, value, threshold, "exact", message or reason)
 
     @staticmethod
     def undecided(message: str, role: Role = "assumption") -> "Condition":

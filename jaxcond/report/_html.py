@@ -1,8 +1,10 @@
 """Reports as HTML that needs no other file."""
 
+import html
+import json
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._details import cell
 from ._figures import to_image
@@ -10,7 +12,7 @@ from ._figures import to_image
 if TYPE_CHECKING:
     from ._report import Report
 
-_EMBEDDED = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
+_EMBEDDED = re.compile(r'<script type="application/json" class="report">(.*?)</script>', re.DOTALL)
 _IMAGE = re.compile(r'<img alt="([^"]*)" src="data:image/png;base64,([\w+/=]*)">')
 
 Images = Sequence[dict[str, str]]
@@ -36,10 +38,16 @@ def render(template: str, **content: object) -> str:
     return environment.get_template(template).render(images_of=_images_of, **content)
 
 
-def read_page(page: str) -> tuple[str, Images]:
-    """The JSON and the pictures that a saved page carries."""
-    import html
+def read_page(page: str) -> list[tuple[Any, Images]]:
+    """The data of each report on a saved page, with the pictures that stand above it."""
+    *parts, end = _EMBEDDED.split(page)
+    if "</html>" not in end:
+        raise ValueError("the page is cut short")
+    return [
+        (json.loads(data), tuple(_image(*found) for found in _IMAGE.findall(above)))
+        for above, data in zip(parts[::2], parts[1::2], strict=True)
+    ]
 
-    match = _EMBEDDED.search(page)
-    images = [{"title": html.unescape(title), "png": png} for title, png in _IMAGE.findall(page)]
-    return match[1] if match else "", tuple(images)
+
+def _image(title: str, png: str) -> dict[str, str]:
+    return {"title": html.unescape(title), "png": png}

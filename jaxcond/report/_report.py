@@ -4,11 +4,11 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, final
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 from .._errors import InputError
 from .._output import check_destination, write_whole
-from ._condition import Condition
+from ._condition import Condition, Verdict
 from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
 from ._environment import describe_environment
@@ -18,8 +18,6 @@ from ._text import to_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Verdict = Literal["holds", "breaks", "undecided"]
 
 FORMAT = 1
 
@@ -90,6 +88,9 @@ class Report:
     def with_notes(self, notes: Iterable[str]) -> "Report":
         return dataclasses.replace(self, notes=(*notes, *self.notes))
 
+    def with_details(self, details: AbstractDetails, **changes: Any) -> "Report":
+        return dataclasses.replace(self, details=details, tables=tuple(details.tables()), **changes)
+
     def ranked_conditions(self) -> list[tuple[str, Condition]]:
         """The failed conditions in their order, then the others."""
         names = dict.fromkeys([*self.failed, *self.conditions])
@@ -123,17 +124,24 @@ class Report:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
         """Reads either kind of file that `save` writes."""
+        report, *others = Report.load_all(path)
+        if others:
+            raise InputError(f"{path} holds {len(others) + 1} reports. Use `Report.load_all`.")
+        return report
+
+    @staticmethod
+    def load_all(path: str | os.PathLike[str]) -> list["Report"]:
+        """The reports in a file, which may hold several, as that of `jaxcond verify` does."""
         path = Path(path)
         try:
             text = path.read_text(encoding="utf-8-sig")
-            text, images = (text, ()) if is_json(path) else read_page(text)
-            data = json.loads(text)
-            version = data["format"]
+            stored = _read_json(text) if is_json(path) else read_page(text)
+            version = stored[0][0]["format"]
             if version == FORMAT:
-                return _from_data(data, images)
+                return [_from_data(data, images) for data, images in stored]
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not a whole jaxcond report ({error!r}).") from None
         raise InputError(
             f"{path} has report format {version!r}, and this jaxcond reads format {FORMAT}. "
@@ -156,6 +164,11 @@ class Report:
 
     def _repr_html_(self) -> str:
         return render("report.html", report=self)
+
+
+def _read_json(text: str) -> list[tuple[Any, Images]]:
+    data = json.loads(text)
+    return [(item, ()) for item in (data if isinstance(data, list) else [data])]
 
 
 def _from_data(data: dict[str, Any], images: Images) -> Report:

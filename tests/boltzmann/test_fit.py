@@ -208,3 +208,12 @@ def test_an_unfinished_fit_warns_and_impossible_moments_are_refused():
         boltzmann.fit(BoltzmannMachine.random(4, key=KEY), ROWS, weights=SHARES, steps=1)
     with pytest.raises(InputError, match="No distribution"):
         boltzmann.model_projection(BoltzmannMachine.random(2, key=KEY), [[0.2, 0.5], [0.5, 0.2]])
+
+
+def test_check_fit_returns_the_fitted_model_and_a_falling_kl():
+    start = BoltzmannMachine.random(4, key=KEY)
+    report = boltzmann.check_fit(start, ROWS, weights=SHARES)
+    np.testing.assert_allclose(report.details.free, report.details.clamped, atol=1e-8, rtol=0)
+    first, *_, last = report.details.history[1]
+    assert first == pytest.approx(boltzmann.kl(start, ROWS, weights=SHARES))
+    assert first > last >= boltzmann.kl(report.details.model, ROWS, weights=SHARES) - 1e-12

@@ -37,7 +37,7 @@ def test_every_way_of_writing_the_rows_gives_one_fit(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--method gibbs", "--method"),
+        ("--method gibbs", "`method` must be one of"),
         ("--hidden 60 --method exact", "pcd"),
         ("--restricted", "hidden"),
     ],

@@ -1,15 +1,16 @@
-import json
+import pytest
 
-from jaxcond import Report
+from jaxcond import InputError, Report
 from jaxcond.cli import _trials
 
 
-def test_every_outcome_is_the_expected_one(command, tmp_path):
-    outcome = command("verify --json")
+def test_every_outcome_is_the_expected_one(command):
+    outcome = command("verify --json --out all.json")
     assert outcome.status == 0
     assert [report["verdict"] for report in outcome.report] == ["holds", "breaks"] * 7
-    (tmp_path / "one.json").write_text(json.dumps(outcome.report[3]))
-    assert Report.load("one.json").failed == ("whitened",)
+    assert [report.to_data() for report in Report.load_all("all.json")] == outcome.report
+    with pytest.raises(InputError, match="14 reports.*load_all"):
+        Report.load("all.json")
 
 
 def test_a_surprise_is_shown_and_exits_with_one(command, monkeypatch, tmp_path):
@@ -17,4 +18,9 @@ def test_a_surprise_is_shown_and_exits_with_one(command, monkeypatch, tmp_path):
     monkeypatch.setattr(_trials, "TRIALS", (inside, broken._replace(broken="invertible")))
     outcome = command("verify --out all.html")
     assert outcome.status == 1 and "1 of 2" in outcome.out and "breaks: UNEXPECTED" in outcome.out
-    assert (tmp_path / "all.html").read_text("utf-8").count("<img") == 6
+    saved = [(report.verdict, len(report.images)) for report in Report.load_all("all.html")]
+    assert saved == [("holds", 3), ("breaks", 3)]
+    page = (tmp_path / "all.html").read_text("utf-8")
+    (tmp_path / "half.html").write_text(page[: len(page) * 3 // 4], "utf-8")
+    with pytest.raises(InputError, match="not a whole"):
+        Report.load_all("half.html")

@@ -108,8 +108,7 @@ def test_wide_random_networks_approach_each_rule(name):
 def test_tiles_and_traced_columns_give_the_same_kernel(x64, monkeypatch):
     model = network("pool", KEY)
     whole = analytic(model, IMAGES)
-    monkeypatch.setattr(_positions, "_CPU_ENTRIES", 800)
-    monkeypatch.setattr(_positions, "_ACCELERATOR_ENTRIES", 800)
+    monkeypatch.setattr(_positions, "by_device", lambda **_: 800)
     assert_close(analytic(model, IMAGES, tile=3), whole, 1e-12)
     traced = jax.jit(lambda x1, x2: analytic(model, x1, x2))(IMAGES, IMAGES[2:])
     assert_close(traced, [kernel[:, 2:] for kernel in whole], 1e-7)

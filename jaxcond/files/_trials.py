@@ -1,0 +1,98 @@
+"""Paired comparisons, one trial a line."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import final
+
+import numpy as np
+from jaxtyping import Bool, Shaped
+
+from .._errors import InputError
+from ._columns import find_columns
+from ._encoding import require_values
+from ._source import FilePath, listed, shown
+from ._table import Column, Table
+
+_SIDES = (("1", "2"), ("first", "second"), ("left", "right"), ("a", "b"))
+_CODES = (("1", "0"), ("true", "false"), ("yes", "no"), *_SIDES)
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Trials:
+    first: Shaped[np.ndarray, "trials 2"]
+    second: Shaped[np.ndarray, "trials 2"]
+    chose_first: Bool[np.ndarray, " trials"]
+    notes: tuple[str, ...]
+
+
+def _paired_by_name(columns: list[Column]) -> list[list[Column]]:
+    """Two factors' columns that differ only in a mark of the side, such as G1 and G2."""
+    by_name = {column.name.casefold(): column for column in columns}
+    for one, other in _SIDES:
+        pairs = []
+        for name, column in by_name.items():
+            twins = [name.removesuffix(one) + other] * name.endswith(one)
+            twins += [other + name.removeprefix(one)] * name.startswith(one)
+            pairs += [(column, by_name[twin]) for twin in twins if twin in by_name][:1]
+        if len(pairs) == 2:
+            return [list(side) for side in zip(*pairs, strict=True)]
+    return []
+
+
+def as_trials(
+    path: FilePath,
+    table: Table,
+    answers: Column,
+    names: tuple[Sequence[str], Sequence[str]],
+    first_code: str | None,
+) -> Trials:
+    sides = [
+        find_columns(path, table, list(side), option)
+        for side, option in zip(names, ("--first", "--second"), strict=True)
+        if side
+    ] or _paired_by_name([column for column in table.columns if column is not answers])
+    if [len(side) for side in sides] != [2, 2]:
+        raise InputError(
+            f"Name each stimulus's two columns in {path}, as `--first ROW,COLUMN --second "
+            f"ROW,COLUMN`. Its columns are {listed(column.name for column in table.columns)}."
+        )
+    first, second = (np.stack([column.levels() for column in side], axis=1) for side in sides)
+    for factor, (one, other) in enumerate(zip(*sides, strict=True)):
+        if not (one.is_text or other.is_text):
+            # One column may have been saved as 1.0 and its twin as 1.
+            known = set(first[:, factor])
+            spelled = dict(zip(one.values, first[:, factor], strict=True))
+            second[:, factor] = [
+                label if label in known else spelled.get(value, label)
+                for value, label in zip(other.values, second[:, factor], strict=True)
+            ]
+    chose_first, code = _choices(answers, first_code)
+    note = (
+        f"Read {listed(c.name for c in sides[0])} as the first stimulus's row and column, "
+        f"{listed(c.name for c in sides[1])} as the second's, and {shown(code)} in "
+        f"{shown(answers.name)} as choosing the first. The other `--first-code` negates the scales."
+    )
+    return Trials(first, second, chose_first, (*table.notes, note))
+
+
+def _choices(answers: Column, first_code: str | None) -> tuple[np.ndarray, str]:
+    require_values(answers.values, answers.fault)
+    cells = np.array([v.casefold() if answers.is_text else f"{v:g}" for v in answers.values])
+    found = list(dict.fromkeys(cells.tolist()))
+    if len(found) > 2:
+        rarest = min(found, key=lambda code: np.count_nonzero(cells == code))
+        raise answers.fault(
+            int((cells == rarest).argmax()), f"is one of {listed(found)}. Use only two responses."
+        )
+    if first_code is None:
+        codes = next((codes for codes in _CODES if set(found) <= set(codes)), None)
+        if codes is not None:
+            code = codes["second" in answers.name.casefold()]
+            return cells == code, code
+    elif first_code.casefold() in found:
+        return cells == first_code.casefold(), first_code
+    raise InputError(
+        f"{answers.body.path}: column {shown(answers.name)} holds {listed(found)}. "
+        "Give the one that means the first was chosen with `--first-code`."
+    )
