@@ -1,10 +1,13 @@
+import inspect
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import jaxcond
 from jaxcond import Report
+from jaxcond.cli import app
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 HOLDS, BREAKS = ("holds", None), ("breaks", None)
@@ -73,3 +76,19 @@ def test_dropping_the_discount_matters_less_as_it_nears_one(run, tmp_path, monke
     assert abs(near) < far
     assert (results["J with"] > results["J at start"]).all()
     assert [path.name for path in tmp_path.rglob("*.*")] == ["frozen_lake.csv"]
+
+
+def test_every_public_function_and_command_is_timed(monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS / "benchmarks")
+    jobs = runpy.run_path(str(EXPERIMENTS / "benchmarks" / "jobs.py"))
+    topics = [name for name in jaxcond.__all__ if inspect.ismodule(getattr(jaxcond, name))]
+    functions = {
+        f"{topic}.{name}"
+        for topic in topics
+        for name, value in vars(getattr(jaxcond, topic)).items()
+        if inspect.isfunction(value)
+    }
+    # Registering a rule only stores it.
+    assert functions - jobs["FUNCTIONS"].keys() == {"ntk.register_rule"}
+    commands = {command.callback.__name__.replace("_", "-") for command in app.registered_commands}
+    assert commands == {name.split()[1] for name in jobs["COMMANDS"]}
