@@ -14,8 +14,8 @@ Tree = TypeVar("Tree")
 AnyArray = jax.Array | np.ndarray
 
 MATMUL_PRECISION = "highest"
-# Smaller arrays change dtype on the host sooner than a conversion compiles.
-_WORTH_A_COMPILATION = 2**22
+# The host is done with a smaller array before a program for it has compiled.
+WORTH_A_COMPILATION = 2**22
 
 
 def full_products() -> contextlib.AbstractContextManager[Any]:
@@ -80,11 +80,7 @@ def on_device(tree: Tree, dtype: Any = None) -> Tree:
             return leaf
         wanted = dtype if dtype is not None and is_floating(leaf) else leaf.dtype
         wanted = jax.dtypes.canonicalize_dtype(wanted)
-        if (
-            isinstance(leaf, jax.Array)
-            and leaf.size > _WORTH_A_COMPILATION
-            and device_has_float64()
-        ):
+        if isinstance(leaf, jax.Array) and leaf.size > WORTH_A_COMPILATION and device_has_float64():
             return leaf.astype(wanted)
         is_ready = isinstance(leaf, jax.Array) and leaf.dtype == wanted
         return leaf if is_ready else jax.device_put(np.asarray(leaf, wanted).view())

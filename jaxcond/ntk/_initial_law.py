@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from scipy import special
 
 from .. import nn
-from .._precision import epsilon, is_floating
+from .._precision import WORTH_A_COMPILATION, AnyArray, epsilon, is_floating
 from ..nn._scaling import Scaling
 
 STOCK_CONVS = (eqx.nn.Conv, eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d)
@@ -56,17 +56,27 @@ def off_law(model: PyTree) -> str | None:
     return None
 
 
-def _misfit(array: Any, deviation: float, is_normal: bool) -> str | None:
-    values = np.asarray(array).ravel()
+def _summary(values: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The largest size of an entry, and a sample of the entries."""
+    return abs(values).max(), values.ravel()[:: math.ceil(values.size / _SAMPLE)]
+
+
+_summary_on_device = jax.jit(_summary)
+
+
+def _misfit(values: AnyArray, deviation: float, is_normal: bool) -> str | None:
+    # A wide layer would take longer to copy from an accelerator than to train.
+    stays = isinstance(values, jax.Array) and values.size > WORTH_A_COMPILATION
+    largest, sample = _summary_on_device(values) if stays else _summary(np.asarray(values))
+    largest = float(largest)
     # Weights may have been drawn in float32 and widened since.
     rounding = 4 * max(epsilon(values.dtype), epsilon(np.float32))
-    largest = max(float(values.max()), -float(values.min()))
     reach = -special.ndtri(_FALSE_ALARM / 2 / values.size) if is_normal else math.sqrt(3)
     if not largest <= reach * deviation * (1 + rounding):
         return f"an entry has size {largest:.3g}"
     if deviation == 0:
         return None
-    z = np.sort(values[:: math.ceil(values.size / _SAMPLE)].astype(float)) / deviation
+    z = np.sort(np.asarray(sample, float)) / deviation
     n, surprise = len(z), math.log(2 / _FALSE_ALARM)
 
     square = np.mean(z**2)
