@@ -16,7 +16,7 @@ from .._parameters import split_parameters
 from .._precision import float64_scope, to_float64, to_numpy
 from ..report import Report
 from ._chain import Chain
-from ._exact import describe_endless, evaluate, expected_update
+from ._exact import Flag, describe_endless, evaluate, expected_update
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined
 
@@ -34,7 +34,7 @@ class Field(eqx.Module):
     mdp: MDP
     parameters: PyTree
     rest: PyTree
-    gamma_t: bool
+    gamma_t: Flag
 
     def __call__(self, displacement: PyTree) -> PyTree:
         moved = jax.tree.map(jnp.add, self.parameters, displacement)
@@ -82,18 +82,20 @@ class Analysis:
 
     def update(self, gamma_t: bool, steps: int | None = None) -> tuple[Vector, str | None]:
         """The expected update on episodes cut at `steps`, and why it is infinite if it is."""
-        mdp = self.mdp if steps is None else self.mdp.cut_at(steps)
+        field = self.field(gamma_t, steps)
         with float64_scope():
-            update, faults = to_numpy(expected_update(mdp, self.parameters, self.rest, gamma_t))
+            found = expected_update(field.mdp, self.parameters, self.rest, field.gamma_t)
+        update, faults = to_numpy(found)
         return flat(update), describe_endless(faults)
 
-    def symmetry(self, gamma_t: bool, steps: int | None) -> Report:
+    def field(self, gamma_t: bool, steps: int | None = None) -> Field:
         mdp = self.mdp if steps is None else self.mdp.cut_at(steps)
+        return Field(mdp, self.parameters, self.rest, np.bool_(gamma_t))
+
+    def symmetry(self, gamma_t: bool, steps: int | None) -> Report:
         zero = jax.tree.map(np.zeros_like, self.parameters)
         # A user's module may close over float32 constants, which do not bear on the symmetry.
-        return probes.conservative(
-            Field(mdp, self.parameters, self.rest, gamma_t), zero, tolerance=1e-5
-        )
+        return probes.conservative(self.field(gamma_t, steps), zero, tolerance=1e-5)
 
     def as_tree(self, vector: Vector) -> PyTree:
         leaves, structure = jax.tree.flatten(self.parameters)

@@ -58,20 +58,15 @@ class Chain(NamedTuple):
             jnp.asarray(self.mdp.start > 0),
         )
 
-    def sort_states(self, sources: Mask, weight: Array) -> tuple[Mask, Mask]:
-        """For Σ_t weight^t over visits to `sources`: the states to solve for, and the endless ones.
+    def sort_states(self, sources: Mask) -> tuple[Mask, Mask]:
+        """For the undiscounted visits to `sources`: the states to solve for, and the endless ones.
 
-        Undiscounted, states that never meet a source must leave the system, or it is singular.
+        States that never meet a source must leave the system, or it is singular.
         """
-
-        def undiscounted() -> tuple[Mask, Mask]:
-            matters, outcomes = self.leading_to(sources), self.mdp.outcomes
-            exits = self._possible & (outcomes.ends | ~matters[outcomes.next_states])
-            endless = matters & ~self.leading_to(exits.any(axis=(1, 2)))
-            return matters & ~endless, endless
-
-        everywhere = jnp.ones_like(sources)
-        return jax.lax.cond(weight < 1, lambda: (everywhere, ~everywhere), undiscounted)
+        matters, outcomes = self.leading_to(sources), self.mdp.outcomes
+        exits = self._possible & (outcomes.ends | ~matters[outcomes.next_states])
+        endless = matters & ~self.leading_to(exits.any(axis=(1, 2)))
+        return matters & ~endless, endless
 
     def solver(self, kept: Mask, weight: Array) -> tuple[Solve, Mask]:
         """Solves (I − weight·P)v = b among the `kept` states, or the transposed system.

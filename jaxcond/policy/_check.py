@@ -94,7 +94,7 @@ def check(
         episodes = _USERS_EPISODES if estimator else int(np.clip(_OWN_STEPS // length, 500, 20_000))
     if count("episodes", episodes) < 2 * batch_size:
         raise InputError(f"`episodes` must make at least two batches of {batch_size}.")
-    own = Reinforce(mdp.discount, {"gamma_t": gamma_t, "trainable": trainable})
+    own = Reinforce(mdp.discount, np.bool_(gamma_t), trainable)
     sampled = probes.unbiased(
         SampledUpdate(on_device(mdp), parameters, rest, estimator or own, batch_size, length),
         exact.as_tree(gradient if estimator else cut),

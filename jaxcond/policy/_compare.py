@@ -94,10 +94,14 @@ def _fields(exact: Analysis, flags: list[bool]) -> tuple[np.ndarray | None, dict
     fields = {}
     with float64_scope():
         for flag in flags:
-            field = Field(exact.mdp, exact.parameters, exact.rest, flag)
-            leaves = jax.tree.leaves(jax.vmap(field)(displacements))
+            leaves = jax.tree.leaves(_at_each(exact.field(flag), displacements))
             fields[_NAMES[flag]] = np.hstack([np.reshape(leaf, (_GRID**2, -1)) for leaf in leaves])
     return centre[None] + offsets, fields
+
+
+@eqx.filter_jit
+def _at_each(field: Field, displacements: Any) -> Any:
+    return jax.vmap(field)(displacements)
 
 
 def _variances(
@@ -112,17 +116,13 @@ def _variances(
         f"GAE({_GAE_LAMBDA})": {"baseline": baseline, "gae_lambda": _GAE_LAMBDA},
         "past rewards alone (mean 0)": {"form": "past"},
     }
-    variants = [
-        form | {"gamma_t": flag, "trainable": trainable}
-        for form in forms.values()
-        for flag in _NAMES
-    ]
+    variants = [form | {"trainable": trainable} for form in forms.values()]
     size = sum(leaf.size for leaf in jax.tree.leaves(exact.parameters))
     chunk = min(chunk_size(steps, size), _VARIANCE_EPISODES)
     keys = jax.random.split(key, max(2, min(_VARIANCE_EPISODES, 2**20 // steps) // chunk))
     problem = on_device((mdp, policy))
     parts = [np.asarray(_total_variances(*problem, variants, chunk, steps, part)) for part in keys]
-    totals = np.nan_to_num(np.mean(parts, axis=0), nan=np.inf, posinf=np.inf).reshape(len(forms), 2)
+    totals = np.nan_to_num(np.mean(parts, axis=0), nan=np.inf, posinf=np.inf)
     return {
         form: dict(zip(_NAMES.values(), row.tolist(), strict=True))
         for form, row in zip(forms, totals, strict=True)
@@ -136,12 +136,13 @@ def _total_variances(
     drawn = rollout(mdp, policy, episodes=max(episodes, 2), steps=steps, key=key)
     singles = jax.tree.map(lambda part: part[:, None], drawn)
 
-    def total(options: dict) -> Array:
-        updates = jax.vmap(functools.partial(reinforce, policy, discount=mdp.discount, **options))(
-            singles
-        )
+    def total(options: dict, gamma_t: Any) -> Array:
+        update = functools.partial(reinforce, policy, discount=mdp.discount, gamma_t=gamma_t)
+        updates = jax.vmap(functools.partial(update, **options))(singles)
         return jnp.stack(
             [leaf.var(axis=0, ddof=1).sum() for leaf in jax.tree.leaves(updates)]
         ).sum()
 
-    return jnp.stack([total(options) for options in variants])
+    return jnp.stack(
+        [jax.lax.map(functools.partial(total, form), np.array([*_NAMES])) for form in variants]
+    )

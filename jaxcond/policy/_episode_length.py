@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._precision import float64_scope, to_float64
@@ -19,16 +20,16 @@ _NEGLIGIBLE = 1e-4
 def default_steps(mdp: MDP, policy: Policy, gamma_t: bool = True) -> int:
     """The horizon, or enough that the weight of episodes still running is negligible."""
     with float64_scope():
-        needed = int(_needed(*to_float64((mdp, policy)), gamma_t))
+        needed = int(_needed(*to_float64((mdp, policy)), np.bool_(gamma_t)))
     # Few different lengths, so that few are compiled.
     rounded = 1 << (needed - 1).bit_length()
     return min(rounded, mdp.horizon or rounded)
 
 
 @eqx.filter_jit
-def _needed(mdp: MDP, policy: Policy, gamma_t: bool) -> Array:
+def _needed(mdp: MDP, policy: Policy, gamma_t: np.bool_) -> Array:
     chain = Chain.of(mdp, action_probabilities(mdp, policy))
-    weight = chain.mdp.discount if gamma_t else 1.0
+    weight = jnp.where(gamma_t, chain.mdp.discount, 1)
 
     def goes_on(carry: tuple[Array, Array, Array]) -> Any:
         steps, mass, has_paid = carry

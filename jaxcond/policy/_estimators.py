@@ -6,12 +6,14 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._errors import InputError
 from .._parameters import split_parameters
 from .._precision import full_products, working_dtype
-from .._validation import one_of, real_array
+from .._validation import is_concrete, one_of, real_array
+from ._exact import Flag
 from ._mdp import MDP, checked_discount
 from ._policies import Policy, limited, logits_at
 from ._rollout import Episodes, rollout
@@ -58,8 +60,9 @@ def reinforce(
     if gae_lambda is not None and (table is None or form != "reward_to_go"):
         raise InputError("`gae_lambda` needs a `baseline`, such as `policy.values`, and no `form`.")
     trace = None if gae_lambda is None else checked_discount(gae_lambda, "gae_lambda")
+    flag = np.bool_(gamma_t) if is_concrete(gamma_t) else gamma_t
     parts = split_parameters(policy, trainable)
-    return _reinforce(*parts, episodes, discount, bool(gamma_t), form, table, trace)
+    return _reinforce(*parts, episodes, discount, flag, form, table, trace)
 
 
 def _sums_ahead(terms: PerStep, decay: Array) -> PerStep:
@@ -71,11 +74,11 @@ def _sums_ahead(terms: PerStep, decay: Array) -> PerStep:
 
 
 def _weights(
-    episode: Episodes, discount: Array, gamma_t: bool, form: str, baseline: Any, trace: Any
+    episode: Episodes, discount: Array, gamma_t: Flag, form: str, baseline: Any, trace: Any
 ) -> PerStep:
     rewards = jnp.where(episode.mask, episode.rewards, 0).astype(discount.dtype)
     powers = discount ** jnp.arange(len(rewards), dtype=discount.dtype)
-    factors = powers if gamma_t else jnp.ones_like(powers)
+    factors = jnp.where(gamma_t, powers, 1)
 
     def value(states: Array) -> Array:
         # A baseline that is too short gives NaN, and not its last entry.
@@ -90,7 +93,7 @@ def _weights(
     )
     if form != "reward_to_go":
         past = jnp.concatenate([jnp.zeros(1, rewards.dtype), jnp.cumsum(powers * rewards)[:-1]])
-        weights += past if gamma_t else jnp.where(past == 0, 0, past / powers)
+        weights += past / jnp.where(gamma_t | (past == 0), 1, powers)
     return weights if baseline is None else weights - factors * value(episode.states)
 
 
@@ -100,7 +103,7 @@ def _reinforce(
     rest: PyTree,
     episodes: Episodes,
     discount: Any,
-    gamma_t: bool,
+    gamma_t: Flag,
     form: str,
     baseline: Any,
     trace: Any,
@@ -128,10 +131,12 @@ class Reinforce(eqx.Module):
     """`reinforce` as an estimator, with its options as data."""
 
     discount: Any
-    options: dict[str, Any]
+    gamma_t: Any
+    trainable: PyTree | None
 
     def __call__(self, policy: Policy, episodes: Episodes, key: PRNGKeyArray) -> PyTree:
-        return reinforce(policy, episodes, self.discount, **self.options)
+        options = {"gamma_t": self.gamma_t, "trainable": self.trainable}
+        return reinforce(policy, episodes, self.discount, **options)
 
 
 @final

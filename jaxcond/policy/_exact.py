@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._errors import InputError
 from .._memory import require_memory
@@ -16,6 +16,9 @@ from .._validation import is_concrete
 from ._chain import Chain, Mask, PerAction, PerState, Solve
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined, undefined_states
+
+# Whether the update has γ^t. As an array, one compiled program serves both answers.
+Flag = bool | np.bool_ | Bool[Array, ""]
 
 
 class Faults(NamedTuple):
@@ -34,7 +37,12 @@ def _evaluate(chain: Chain) -> tuple[PerState, Mask, Solve]:
         "Give the MDP a `horizon`, which needs none.",
     )
     rewards, discount = chain.policy * chain.mdp.rewards, jnp.asarray(chain.mdp.discount)
-    kept, endless = chain.sort_states(jnp.any(rewards != 0, axis=1), discount)
+    paid = jnp.any(rewards != 0, axis=1)
+    kept, endless = jax.lax.cond(
+        discount < 1,
+        lambda: (jnp.ones_like(paid), jnp.zeros_like(paid)),
+        lambda: chain.sort_states(paid),
+    )
     solve, too_long = chain.solver(kept, discount)
     values = jnp.where(too_long, 0, solve(rewards.sum(axis=1), False))
     return values, endless | too_long, solve
@@ -55,8 +63,8 @@ def _advantages(chain: Chain, values: PerState) -> PerAction:
     return actions - jnp.sum(chain.policy * actions, axis=1, keepdims=True)
 
 
-def _visited(chain: Chain, states: Mask) -> Mask:
-    return jax.lax.cond(states.any(), lambda: states & chain.reached(), lambda: states)
+def _visited(chain: Chain, marked: Bool[Array, "sets states"]) -> Bool[Array, "sets states"]:
+    return jax.lax.cond(marked.any(), lambda: marked & chain.reached()[None], lambda: marked)
 
 
 def _infinite(chain: Chain, values: PerState, endless: Mask) -> PerState:
@@ -64,7 +72,8 @@ def _infinite(chain: Chain, values: PerState, endless: Mask) -> PerState:
 
     def signed() -> PerState:
         rewards = jax.lax.stop_gradient(jnp.sum(chain.policy * chain.mdp.rewards, axis=1))
-        up, down = (chain.leading_to(endless & side) for side in (rewards > 0, rewards < 0))
+        sides = jnp.stack([endless & (rewards > 0), endless & (rewards < 0)])
+        up, down = jax.vmap(chain.leading_to)(sides)
         return (jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)).astype(values.dtype)
 
     return values + jax.lax.cond(endless.any(), signed, lambda: jnp.zeros_like(values))
@@ -83,18 +92,15 @@ def evaluate(mdp: MDP, policy: Policy) -> tuple[Float[Array, ""], PerState, Faul
             finite = state_values = _backward(chain)[0]
         start = jnp.asarray(chain.mdp.start)
         total = start @ jnp.where(start > 0, state_values, finite)
-    return (
-        total,
-        state_values,
-        Faults(undefined_states(chain.policy), _visited(chain, endless), none),
-    )
+    faults = Faults(undefined_states(chain.policy), _visited(chain, endless[None])[0], none)
+    return total, state_values, faults
 
 
-def _credits(chain: Chain, gamma_t: bool) -> tuple[PerAction, Faults]:
+def _credits(chain: Chain, gamma_t: Flag) -> tuple[PerAction, Faults]:
     """Σ_t w^t·P(s_t = s)·A_t(s, a), with w = γ or 1: what multiplies ∇π(a|s) in the update."""
     start, discount = jnp.asarray(chain.mdp.start), jnp.asarray(chain.mdp.discount)
     undefined, none = undefined_states(chain.policy), jnp.zeros(chain.mdp.states, bool)
-    weight = discount if gamma_t else jnp.ones_like(discount)
+    weight = jnp.where(gamma_t, discount, 1)
     if chain.mdp.horizon is not None:
 
         def later(carry: tuple[PerState, PerAction], values: PerState) -> tuple[tuple, None]:
@@ -107,20 +113,29 @@ def _credits(chain: Chain, gamma_t: bool) -> tuple[PerAction, Faults]:
         return total, Faults(undefined, none, none)
 
     state_values, endless_return, solve = _evaluate(chain)
-    advantages, endless_update = _advantages(chain, state_values), none
-    if not gamma_t:
+    advantages = _advantages(chain, state_values)
+
+    def discounted() -> tuple[PerState, Mask]:
+        return solve(start, True), none
+
+    def undiscounted() -> tuple[PerState, Mask]:
         noise = 64 * epsilon(start.dtype) * jnp.abs(chain.action_values(state_values))
         has_choice = jnp.any((chain.policy > 0) & (jnp.abs(advantages) > noise), axis=1)
-        kept, endless_update = chain.sort_states(has_choice, weight)
+        kept, endless = chain.sort_states(has_choice)
         solve, too_long = chain.solver(kept, weight)
-        endless_update |= too_long
-    faults = Faults(undefined, _visited(chain, endless_return), _visited(chain, endless_update))
-    return solve(start, True)[:, None] * advantages, faults
+        return solve(start, True), endless | too_long
+
+    if isinstance(gamma_t, bool):
+        visits, endless_update = discounted() if gamma_t else undiscounted()
+    else:
+        visits, endless_update = jax.lax.cond(gamma_t, discounted, undiscounted)
+    endless = _visited(chain, jnp.stack([endless_return, endless_update]))
+    return visits[:, None] * advantages, Faults(undefined, *endless)
 
 
 @eqx.filter_jit
 def expected_update(
-    mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: bool
+    mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: Flag
 ) -> tuple[PyTree, Faults]:
     with full_products():
         probabilities, pull_back = jax.vjp(
@@ -147,7 +162,7 @@ def describe_endless(faults: Faults) -> str | None:
     return None
 
 
-def _require_finite(faults: Faults) -> None:
+def require_finite(faults: Faults) -> None:
     if not is_concrete(faults):
         return
     require_defined(faults.undefined)
@@ -161,14 +176,14 @@ def objective(mdp: MDP, policy: Policy) -> Float[Array, ""]:
     If γ = 1 and rewards go on forever, this raises `InputError`; under `jit` it gives ±∞.
     """
     total, _, faults = evaluate(checked_mdp(mdp), policy)
-    _require_finite(faults)
+    require_finite(faults)
     return total
 
 
 def values(mdp: MDP, policy: Policy) -> PerState:
     """The expected return from each state, with the whole horizon ahead."""
     _, state_values, faults = evaluate(checked_mdp(mdp), policy)
-    _require_finite(faults)
+    require_finite(faults)
     return state_values
 
 
@@ -183,5 +198,5 @@ def exact_gradient(
     """
     parts = split_parameters(policy, trainable)
     update, faults = expected_update(checked_mdp(mdp), *parts, bool(gamma_t))
-    _require_finite(faults)
+    require_finite(faults)
     return update

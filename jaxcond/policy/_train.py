@@ -14,8 +14,8 @@ from .._training import Optimizer, Progress, Step, follow
 from .._validation import count, random_key
 from ._episode_length import default_steps
 from ._estimators import Estimator, Reinforce, SampledUpdate
-from ._exact import evaluate, exact_gradient, expected_update, objective
-from ._mdp import MDP
+from ._exact import Flag, evaluate, expected_update, require_finite
+from ._mdp import MDP, checked_mdp
 from ._policies import Policy
 
 
@@ -33,7 +33,7 @@ class PolicyRun:
 class _Ascent(eqx.Module):
     mdp: MDP
     rest: PyTree
-    gamma_t: bool
+    gamma_t: Flag
     sampled: SampledUpdate | None
     key: PRNGKeyArray | None
 
@@ -41,13 +41,15 @@ class _Ascent(eqx.Module):
         def loss(parameters: PyTree) -> Array:
             return -evaluate(self.mdp, eqx.combine(parameters, self.rest))[0]
 
+        total, _, faults = evaluate(self.mdp, eqx.combine(parameters, self.rest))
         if self.sampled is None or self.key is None:
-            update = expected_update(self.mdp, parameters, self.rest, self.gamma_t)[0]
+            update, faults = expected_update(self.mdp, parameters, self.rest, self.gamma_t)
         else:
             sampled = dataclasses.replace(self.sampled, parameters=parameters)
             update = sampled(jax.random.fold_in(self.key, step))
-        value, gradient = loss(parameters), jax.tree.map(jnp.negative, update)
-        return Step(gradient, -value, extra={"value": value, "grad": gradient, "value_fn": loss})
+        gradient = jax.tree.map(jnp.negative, update)
+        extra = {"value": -total, "grad": gradient, "value_fn": loss}
+        return Step(gradient, (total, faults), extra=extra)
 
 
 def train(
@@ -71,20 +73,22 @@ def train(
     least 256, and enough for the starting policy.
     """
     parameters, rest = on_device(split_parameters(policy, trainable))
-    sampled = None
+    mdp, sampled = checked_mdp(mdp), None
     if episodes is None:
         if estimator is not None:
             raise InputError("An `estimator` needs `episodes`, the number in each batch.")
-        exact_gradient(mdp, policy, gamma_t=gamma_t, trainable=trainable)
     else:
-        objective(mdp, policy)
         key = random_key(key)
         if episode_steps is None:
             # Episodes often grow longer as a policy learns.
             episode_steps = max(default_steps(mdp, policy), min(256, mdp.horizon or 256))
-        own = Reinforce(mdp.discount, {"gamma_t": gamma_t, "trainable": trainable})
+        own = Reinforce(mdp.discount, np.bool_(gamma_t), trainable)
         sizes = count("episodes", episodes), count("episode_steps", episode_steps)
         sampled = SampledUpdate(mdp, None, rest, estimator or own, *sizes)
-    rule = _Ascent(on_device(mdp), rest, bool(gamma_t), sampled, key)
+    rule = _Ascent(on_device(mdp), rest, np.bool_(gamma_t), sampled, key)
+    # No step is taken yet. This loop is the one that trains, so it compiles only once.
+    _, (_, faults) = follow(rule, parameters, optimizer, 0)[1].stored()
+    require_finite(jax.tree.map(lambda leaf: leaf[0], faults))
     parameters, recorder = follow(rule, parameters, optimizer, steps, progress=progress)
-    return PolicyRun(eqx.combine(parameters, rest), *recorder.stored())
+    stored, (objectives, _) = recorder.stored()
+    return PolicyRun(eqx.combine(parameters, rest), stored, objectives)

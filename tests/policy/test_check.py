@@ -139,3 +139,11 @@ def test_each_form_lowers_the_variance():
 def test_bad_input(options, message):
     with pytest.raises(InputError, match=message):
         policy.check(PROCESS, TABLE, **options)
+
+
+def test_the_other_update_compiles_nothing_new(compilations):
+    problem = examples.not_a_gradient()
+    assert policy.check(*problem).verdict == "holds"
+    compilations.clear()
+    assert policy.check(*problem, gamma_t=False).verdict == "breaks"
+    assert compilations == []
