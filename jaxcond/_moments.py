@@ -4,18 +4,15 @@ import dataclasses
 import math
 from typing import final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 from scipy import special
-
-from ._precision import AnyArray, float64_scope
 
 PerCoordinate = Float[np.ndarray, " size"]
 
 # Below this many effective events, a variance cannot be trusted.
 FEWEST_EVENTS = 10
+_CACHED_NUMBERS = 2**15
 
 
 @final
@@ -28,9 +25,15 @@ class Moments:
     sums: Float[np.ndarray, "4 size"]
 
     @staticmethod
-    def of(samples: Float[AnyArray, "samples size"], origin: PerCoordinate) -> "Moments":
-        with float64_scope():
-            return Moments(len(samples), origin, np.asarray(_power_sums(samples, origin)))
+    def of(samples: Float[np.ndarray, "samples size"], origin: PerCoordinate) -> "Moments":
+        sums, width = np.empty((4, len(origin))), max(_CACHED_NUMBERS // len(samples), 16)
+        for first in range(0, len(origin), width):
+            part = slice(first, first + width)
+            shifted = samples[:, part] - origin[None, part]
+            squares = shifted * shifted
+            sums[:2, part] = shifted.sum(axis=0), squares.sum(axis=0)
+            sums[2:, part] = [np.einsum("sn,sn->n", squares, other) for other in (shifted, squares)]
+        return Moments(len(samples), origin, sums)
 
     def merged(self, other: "Moments") -> "Moments":
         return Moments(self.count + other.count, self.origin, self.sums + other.sums)
@@ -69,9 +72,3 @@ class Moments:
         return -np.sign(t) * special.ndtri(
             np.maximum(special.stdtr(self.count - 1, -cautious), 1e-300)
         )
-
-
-@jax.jit
-def _power_sums(samples: Array, origin: Array) -> Array:
-    shifted = samples.astype(origin.dtype) - origin[None]
-    return jnp.stack([jnp.sum(shifted**power, axis=0) for power in (1, 2, 3, 4)])

@@ -1,5 +1,6 @@
 """A square or a triangle in a grid, with whatever labels it has."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ def _has_values(cells: list[str], separator: str) -> bool:
     if len(cells) == 1:
         return is_number(cells[0])
     cells = _with_whole_label(cells) if separator == " " else cells
-    sample = [cell for cell in cells[1:] if not is_gap(cell)][:20]
+    sample = list(itertools.islice(itertools.filterfalse(is_gap, cells[1:]), 20))
     return 2 * sum(map(is_number, sample)) > len(sample) or (not sample and is_number(cells[0]))
 
 
@@ -214,7 +215,7 @@ def _parse(grid: Grid, body: list[_Row], skip: int, decimal: str | None) -> list
 
     def numbers(row: _Row) -> np.ndarray:
         cells = row.cells[skip:]
-        if is_plain and not any("_" in cell for cell in cells):
+        if is_plain and "_" not in "".join(cells):
             try:
                 return np.array([cell or "nan" for cell in cells], float)
             except ValueError:
