@@ -23,15 +23,19 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
+def _is_placed(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and is_concrete(leaf) and leaf.committed
+
+
 @contextlib.contextmanager
 def on_all_devices(*inputs: Any) -> Iterator[None]:
     """Turns `spread` on, unless the caller traces the inputs or has placed them."""
-    is_placed = any(
-        isinstance(leaf, jax.Array) and is_concrete(leaf) and leaf.committed
-        for leaf in jax.tree.leaves(inputs)
-    )
     with contextlib.ExitStack() as stack:
-        if device_count() > 1 and not is_placed and jax.sharding.get_abstract_mesh().empty:
+        if (
+            device_count() > 1
+            and jax.sharding.get_abstract_mesh().empty
+            and not any(map(_is_placed, jax.tree.leaves(inputs)))
+        ):
             # JAX refuses to change the mesh inside a transformation.
             with contextlib.suppress(ValueError):
                 stack.enter_context(jax.set_mesh(_mesh()))

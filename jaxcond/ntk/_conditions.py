@@ -91,6 +91,11 @@ def budget_conditions(
         (name, small, large), size = TERMS[term], budget[term]
         if term == "initial_kernel" and run.off_law:
             large = f'{run.off_law} No width mends that: use `against="linearized"`.'
+        elif term == "initial_kernel" and run.uniform_inputs:
+            large += (
+                f" Equinox's uniform weights, on only {run.uniform_inputs} input(s), also leave a "
+                "gap of up to about 5% that no width closes."
+            )
         holds, message = (True, small) if size <= tolerance else (False, large)
         if holds and term == largest and error > tolerance:
             holds = False

@@ -16,7 +16,7 @@ from .._precision import full_products
 from .._sharding import on_all_devices, spread
 from .._tiles import by_device, even_size
 from .._validation import count, examples, one_of
-from ._network import Apply, Network
+from ._network import Apply, Form, Network, flatten_network
 from ._structure import Factor, Structure
 
 # The share of the device's memory that a tile's factors may take, and its products as well.
@@ -56,14 +56,19 @@ def empirical(
     Returns:
         The kernel, in the dtype of the parameters and outputs, and at least float32.
     """
-    with on_all_devices(model, x1, x2):
-        return kernel_of(
-            Network.of(model, trainable, apply),
-            examples("x1", x1),
-            None if x2 is None else examples("x2", x2),
-            outputs=one_of("outputs", outputs, ("full", "mean")),
-            tile=None if tile is None else count("tile", tile),
-        )
+    x1, x2 = examples("x1", x1), None if x2 is None else examples("x2", x2)
+    one_of("outputs", outputs, ("full", "mean"))
+    tile = None if tile is None else count("tile", tile)
+    arrays, form = flatten_network(model, trainable, apply)
+    with on_all_devices(arrays, x1, x2):
+        return _kernel_of_arrays(arrays, x1, x2, form, outputs, tile)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _kernel_of_arrays(
+    arrays: list, x1: Array, x2: Array | None, form: Form, outputs: str, tile: int | None
+) -> Array:
+    return kernel_of(form.network(arrays), x1, x2, outputs=outputs, tile=tile)
 
 
 @eqx.filter_jit

@@ -20,6 +20,8 @@ _WITH_LAW = (*_OURS, eqx.nn.Linear, *STOCK_CONVS)
 # The chance that one test rejects one untouched array.
 _FALSE_ALARM = 1e-12
 _SAMPLE = 2**17
+# From this fan-in on, uniform weights move the prediction by under 1%.
+_NEARLY_GAUSSIAN = 16
 
 
 def law_of(layer: Any) -> Scaling:
@@ -29,6 +31,16 @@ def law_of(layer: Any) -> Scaling:
     axes = 1 + getattr(layer, "num_spatial_dims", 0)
     deviation = (3 * max(1, math.prod(layer.weight.shape[-axes:]))) ** -0.5
     return Scaling(1.0, deviation, 1.0, deviation)
+
+
+def few_uniform_inputs(model: PyTree) -> int | None:
+    """The first layer's fan-in, if its uniform weights are too few to add up to a Gaussian."""
+    layers = jax.tree.leaves(model, lambda node: type(node) in _WITH_LAW)
+    first = next((layer for layer in layers if type(layer) in _WITH_LAW), None)
+    if first is None or isinstance(first, _OURS):
+        return None
+    fan_in = math.prod(first.weight.shape[1:])
+    return fan_in if fan_in < _NEARLY_GAUSSIAN else None
 
 
 def off_law(model: PyTree) -> str | None:

@@ -17,7 +17,7 @@ from ._conditions import CAUSES
 from ._map_results import MapDetails
 from ._network import Apply
 from ._plan import Plan
-from ._study import MakeModel, Study, checked_counts, part_of
+from ._study import MakeModel, Runs, Study, checked_counts, part_of
 from ._sweep import conditions_at, judge_seeds
 
 # Multiples of 2/λmax.
@@ -76,6 +76,7 @@ def map_depth(
         dataclasses.replace(study, make_model=functools.partial(at_depth, depth))
         for depth in values
     ]
+    studies = [each.with_steps_for(rest["widths"][-1]) for each in studies]
     return _map("depth", values, studies, **rest)
 
 
@@ -153,10 +154,14 @@ def _map(
     level: float,
     progress: Progress | None,
 ) -> Report:
-    rows = [
-        study.measure(widths, seeds, part_of(progress, index, len(studies)))
-        for index, study in enumerate(studies)
-    ]
+    rows: list[Runs] = [{} for _ in studies]
+    for column, width in enumerate(reversed(widths)):
+        # Rows that differ only in how they train share the networks of one width at a time.
+        known = {} if studies[0].make_model is studies[-1].make_model else None
+        for index, study in enumerate(studies):
+            part = part_of(progress, column * len(studies) + index, len(widths) * len(studies))
+            found = dataclasses.replace(study, known=known).measure([width], seeds, part)
+            rows[index] = found | rows[index]
     details = MapDetails.of(axis, values, rows, tolerance)
     cells = [cell for row in rows for cell in row.values()]
     verdicts: list[Verdict] = [judge_seeds(cell, tolerance, level)[0] for cell in cells]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from .._closures import Detached
 from .._errors import InputError
-from .._parameters import split_parameters
+from .._parameters import parameter_mask, split_parameters
 
 Apply = Callable[[Any, Array], Array]
 
@@ -74,6 +74,32 @@ class Network(eqx.Module):
             if isinstance(node, eqx.nn.BatchNorm | eqx.nn.SpectralNorm):
                 return f"Its {type(node).__name__} keeps running statistics. {_STATEFUL_REMEDY}"
         return "It must map one example to its outputs; pass any other arguments through `apply`."
+
+
+class Form(NamedTuple):
+    """All that `Network.of` takes, but the arrays. `chosen` is `trainable`, leaf by leaf."""
+
+    structure: Any
+    others: tuple
+    chosen: tuple[bool, ...] | None
+
+    def network(self, arrays: list) -> Network:
+        model, apply = self.structure.unflatten(eqx.combine(arrays, list(self.others)))
+        trainable = self.chosen and jax.tree.unflatten(jax.tree.structure(model), self.chosen)
+        return Network.of(model, trainable, apply)
+
+
+def flatten_network(
+    model: PyTree, trainable: PyTree | None, apply: Apply | None
+) -> tuple[list, Form]:
+    """In one pass over the model: filtering it takes longer than a small kernel does."""
+    leaves, structure = jax.tree.flatten((model, apply))
+    arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+    others = tuple(
+        leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
+    )
+    chosen = None if trainable is None else tuple(jax.tree.leaves(parameter_mask(model, trainable)))
+    return arrays, Form(structure, others, chosen)
 
 
 @eqx.filter_jit

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from .._precision import float64_scope, to_numpy
 from ._drift import layer_changes, relative_change, spread_sample
 from ._empirical import kernel_of
-from ._initial_law import off_law
+from ._initial_law import few_uniform_inputs, off_law
 from ._objective import Objective
 from ._operators import DenseOperator
 from ._plan import Plan
@@ -44,6 +44,7 @@ def outcome(problem: Problem, outputs: np.ndarray, parameters: Any) -> dict[str,
         by_layer = layer_changes(problem.precisely, problem.network, trained_network, problem.x)
     with np.errstate(invalid="ignore", over="ignore"):
         learned = float(1 - losses[-1] / losses[0]) if losses[0] > 0 else None
+    has_limit = problem.against == "infinite_width"
     return {
         "losses": losses,
         "learned": learned if parameters is not None else None,
@@ -52,7 +53,8 @@ def outcome(problem: Problem, outputs: np.ndarray, parameters: Any) -> dict[str,
         "condition_number": conditioning[0],
         "unlearnable": conditioning[1],
         "no_rule": problem.no_rule,
-        "off_law": off_law(problem.model) if problem.against == "infinite_width" else None,
+        "off_law": off_law(problem.model) if has_limit else None,
+        "uniform_inputs": few_uniform_inputs(problem.model) if has_limit else None,
     }
 
 

@@ -146,7 +146,11 @@ class Problem:
         """Fitting α·(f − f(0)) to y, with the rate over α², is fitting f to f(0) + y/α."""
         y = self.objective.y
         targets = on_device(self.f0 + np.asarray(y, np.float64) / scale, y.dtype)
-        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, y=targets))
+        scaled = dataclasses.replace(self, objective=dataclasses.replace(self.objective, y=targets))
+        # The targets do not enter these.
+        for name in ("_all_outputs", "own", "reference"):
+            vars(scaled)[name] = getattr(self, name)
+        return scaled
 
     def is_like(self, other: "Problem") -> bool:
         """Whether the two networks differ only in the values of their arrays."""

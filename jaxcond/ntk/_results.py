@@ -40,6 +40,7 @@ class CheckDetails(AbstractDetails):
       `condition_number`, it is `None` for a kernel too large to diagonalise.
     - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm; `layer_changes`, by layer.
     - `no_rule` and `off_law`: why the model has no limit, or its weights are not a fresh draw.
+    - `uniform_inputs`: the fan-in of a stock first layer, if too small for a Gaussian output.
     - `curvature`: λmax of the network's own kernel, times the loss's curvature.
     - `loss_scale`: c in c·½·Σ(f − y)², or `None` for another loss.
     - `nonlinearity`: the optimizer's largest departure from a linear one, at most 1.
@@ -61,6 +62,7 @@ class CheckDetails(AbstractDetails):
     layer_changes: dict[str, float]
     no_rule: str | None
     off_law: str | None
+    uniform_inputs: int | None
     diverged_at: int | None
     has_flow: bool
     loss_scale: float | None

@@ -60,14 +60,24 @@ class Study:
     steps: int | None
     key: PRNGKeyArray
     output_scale: float | None = None
+    # Studies of the same networks may share these, with their kernels.
+    known: dict[tuple[int, int], Problem] | None = None
 
     def problem(self, width: int, seed: int) -> Problem:
-        model_key, batch_key = _keys(self.key, np.uint32(width), np.uint32(seed))
-        model = self.make_model(width, model_key)
-        problem = Problem.of(model, self.x, self.y, key=batch_key, **self.options)
-        if self.output_scale is None:
-            return problem
-        return problem.with_output_scale(self.output_scale)
+        known = {} if self.known is None else self.known
+        if (width, seed) not in known:
+            model_key, batch_key = _keys(self.key, np.uint32(width), np.uint32(seed))
+            model = self.make_model(width, model_key)
+            known[width, seed] = Problem.of(model, self.x, self.y, key=batch_key, **self.options)
+        problem = known[width, seed]
+        return problem.with_output_scale(self.output_scale) if self.output_scale else problem
+
+    def with_steps_for(self, width: int) -> "Study":
+        """With the length of a run chosen at this width, unless it was given."""
+        self.require_room(width)
+        problem = self.problem(width, 0)
+        steps = Plan.of(problem, self.optimizer, self.steps, for_any_start=True).steps
+        return dataclasses.replace(self, steps=steps)
 
     def require_room(self, width: int) -> None:
         if not callable(self.make_model) or isinstance(self.make_model, eqx.Module):
@@ -153,7 +163,8 @@ class Study:
     ) -> Iterator[tuple[dict[int, Problem], int]]:
         """Seeds that train as one batch, and its size, which stays so that it compiles once."""
         # On a CPU a batch only pushes the weights out of the cache.
-        fitting = by_device(cpu=1, accelerator=device_bytes() // (2 * first.bytes_needed))
+        is_batched = by_device(cpu=False, accelerator=True)
+        fitting = device_bytes() // (2 * first.bytes_needed) if is_batched else 1
         size = device_count() * even_size(math.ceil(len(seeds) / device_count()), fitting)
         for start in range(0, len(seeds), size):
             group = {

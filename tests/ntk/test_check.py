@@ -307,3 +307,11 @@ def test_drift_between_checkpoints():
     assert ntk.drift(before, jax.tree.map(lambda leaf: leaf * np.nan, before), X).error == np.inf
     with pytest.raises(InputError, match="checkpoints of one model"):
         ntk.drift(before, shallow(8), X)
+
+
+def test_uniform_weights_on_one_input_leave_a_gap_that_is_named():
+    x, y = ntk.examples.smooth_regression(12, 1)
+    model = eqx.nn.MLP(1, 1, 50_000, 1, activation=jnp.tanh, key=jax.random.key(0))
+    report = ntk.check(model, x, y, steps=100, tolerance=0.01)
+    condition = report.conditions["initial_kernel"]
+    assert condition.holds is False and "no width closes" in condition.message
