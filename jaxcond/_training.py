@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from ._convolution import for_loops
 from ._errors import InputError
 from ._parameters import split_parameters
 from ._precision import full_products
@@ -114,7 +115,7 @@ def _advance(
         return (optax.apply_updates(parameters, updates), optimizer_state, step.state), records
 
     # The length is data, so one compilation serves every chunk and every number of steps.
-    return jax.lax.fori_loop(jnp.int32(0), length, advance, (carry, records))
+    return jax.lax.fori_loop(jnp.int32(0), length, for_loops(advance), (carry, records))
 
 
 @eqx.filter_jit

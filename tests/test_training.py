@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import jaxcond
+from jaxcond import _convolution
 from jaxcond._estimate import PowerLaw
 
 
@@ -108,3 +109,27 @@ def test_power_law_intervals_cover_at_their_stated_rate():
     levels = [fit.log_at(100).low < np.log(0.1) < fit.log_at(100).high for fit in fits]
     assert np.mean(slopes) == pytest.approx(0.95, abs=0.015)
     assert np.mean(levels) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize("numbers", [2**22, 500])
+def test_convolutions_in_the_loop_take_the_steps_that_they_take_outside(x64, numbers, monkeypatch):
+    monkeypatch.setattr(_convolution, "_PATCH_NUMBERS", numbers)
+    keys = jax.random.split(jax.random.key(0), 4)
+    model = eqx.nn.Sequential(
+        [
+            eqx.nn.Conv2d(2, 4, (3, 2), stride=(2, 1), padding=2, dilation=(1, 2), key=keys[0]),
+            eqx.nn.Lambda(jnp.tanh),
+            eqx.nn.Conv2d(4, 6, 2, groups=2, key=keys[1]),
+            eqx.nn.ConvTranspose2d(6, 3, 3, stride=2, padding=3, key=keys[2]),
+        ]
+    )
+    x = jax.random.normal(keys[3], (7, 2, 6, 5))
+
+    def loss(model):
+        return jnp.mean((jax.vmap(model)(x) - 1) ** 2)
+
+    trained = jaxcond.train(model, loss, optax.sgd(0.3), steps=3).model
+    gradient = eqx.filter_jit(eqx.filter_grad(loss))
+    for _ in range(3):
+        model = eqx.apply_updates(model, jax.tree.map(lambda leaf: -0.3 * leaf, gradient(model)))
+    assert eqx.tree_equal(trained, model, rtol=1e-12, atol=1e-14)

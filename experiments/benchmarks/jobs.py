@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,6 +94,17 @@ family(
         ),
     },
 )
+
+
+def images(examples):
+    keys = jax.random.split(key(), 3)
+    layers = [nn.Conv(3, 24, (3, 3), key=keys[0]), nn.Activation("relu")]
+    layers += [nn.Conv(24, 24, (3, 3), stride=2, key=keys[1]), nn.Activation("relu")]
+    model = eqx.nn.Sequential([*layers, nn.GlobalAvgPool(), nn.Dense(24, 1, key=keys[2])])
+    return model, normal(examples, 3, 6, 6), normal(examples, 1)
+
+
+family("images", (45, 1300), images, {"ntk.check, CNN": partial(ntk.check, steps=100)})
 family("examples", (45, 1300), checkpoints, {"ntk.drift": ntk.drift})
 family(
     "examples",

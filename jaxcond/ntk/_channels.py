@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ._program import Program, Slot, Step
+from .._program import Program, Slot, Step
 
 # Only derivatives are followed, so linear operations are all there is to know.
 _ELEMENTWISE = (
@@ -67,7 +67,7 @@ def _axis_of_derivative(step: Step, axes: Mapping[Slot, int]) -> int | None:
         primals = tuple(values[slot] for slot in moving)
         return jax.jvp(function, primals, arguments[: len(moving)])[1]
 
-    program = Program(derivative, [slot.aval for slot in (*moving, *step.inputs)])
+    program = Program(jax.make_jaxpr(derivative)(*(slot.aval for slot in (*moving, *step.inputs))))
     inner = {change: axes[slot] for change, slot in zip(program.arguments, moving, strict=False)}
     for linear in program.steps:
         found = {_axis_after(linear, slot, inner[slot]) for slot in linear.inputs if slot in inner}

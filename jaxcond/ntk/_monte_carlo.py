@@ -14,8 +14,7 @@ from .._precision import full_products
 from .._validation import count, examples, random_key
 from ._empirical import kernel_of
 from ._network import Apply, Network
-
-_EXAMPLES_AT_ONCE = 256
+from ._operators import Batched
 
 
 class SampledKernels(NamedTuple):
@@ -73,8 +72,7 @@ def _draw(network: Network, x1: Array, x2: Array | None) -> Float[Array, "2 n1 n
     ntk = kernel_of(network, x1, x2, outputs="mean")
 
     def outputs(x: Array) -> Array:
-        values = jax.lax.map(lambda one: network(one), x, batch_size=_EXAMPLES_AT_ONCE)
-        return values.reshape(len(x), -1).astype(ntk.dtype)
+        return Batched(network, x).outputs().reshape(len(x), -1).astype(ntk.dtype)
 
     with full_products():
         left = outputs(x1)

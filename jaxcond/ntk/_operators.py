@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from .._convolution import for_loops
 from .._memory import device_bytes
 from .._precision import AnyArray
 from .._tiles import by_device, even_size
@@ -63,7 +64,7 @@ class Batched(eqx.Module):
     x: Any
 
     def _map(self, function: Callable[[Array], Array]) -> Array:
-        results = jax.lax.map(function, self._batches())
+        results = jax.lax.map(for_loops(function), self._batches())
         return results.reshape(-1, *results.shape[2:])[: len(self.x)]
 
     def _batches(self) -> Array:
@@ -88,7 +89,7 @@ class Batched(eqx.Module):
             return jax.tree.map(jnp.add, total, *pull_back(padded[index].astype(f.dtype))), None
 
         zeros = jax.tree.map(jnp.zeros_like, self.network.parameters)
-        return jax.lax.scan(add, zeros, jnp.arange(len(batches)))[0]
+        return jax.lax.scan(for_loops(add), zeros, jnp.arange(len(batches)))[0]
 
     def push(self, change: PyTree) -> Float[Array, " all_rows"]:
         """J·change."""

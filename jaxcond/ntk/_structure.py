@@ -17,17 +17,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._precision import working_dtype
-from ._channels import pooled_channels
-from ._convolution import (
+from .._convolution import (
     channel_axis,
     filter_axes,
     is_convolution,
     patch_numbers,
     with_patch_derivative,
 )
+from .._precision import working_dtype
+from .._program import Program, Slot, Step
+from ._channels import pooled_channels
 from ._network import Network
-from ._program import Program, Slot, Step
 
 # Where the size is unchanged, these keep every inner product of perturbations.
 _ISOMETRIES = (
@@ -87,10 +87,8 @@ class Structure:
 
     def __init__(self, network: Network, example: jax.ShapeDtypeStruct):
         self._leaves, tree = jax.tree.flatten(network.parameters)
-        self._program = program = Program(
-            lambda example, *leaves: network.at(tree.unflatten(leaves))(example),
-            [example, *self._leaves],
-        )
+        trace = jax.make_jaxpr(lambda example, *leaves: network.at(tree.unflatten(leaves))(example))
+        self._program = program = Program(trace(example, *self._leaves))
         readers: dict[Slot, list[Step | None]] = collections.defaultdict(list)
         readers[program.output].append(None)  # The caller reads it too.
         for step in program.steps:

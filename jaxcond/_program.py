@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
-import jax
 from jax.extend import core
 from jaxtyping import Array
 
@@ -47,14 +46,14 @@ class Step(NamedTuple):
 
 @final
 class Program:
-    """`function`, from arrays shaped like `arguments` to one array."""
+    """A traced function. `output` is its first, for those that have one."""
 
-    def __init__(self, function: Callable[..., Array], arguments: Sequence[Any]):
-        traced = jax.make_jaxpr(function)(*arguments)
+    def __init__(self, traced: core.ClosedJaxpr):
         self.steps: list[Step] = []
         self._constants: dict[Slot, Any] = {}
         self.arguments = [Slot(aval) for aval in traced.in_avals]
-        (self.output,) = self._inline(traced, self.arguments)
+        self.outputs = self._inline(traced, self.arguments)
+        self.output = self.outputs[0]
 
     def run(
         self,

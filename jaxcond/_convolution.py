@@ -1,8 +1,4 @@
-"""A convolution whose derivative in its weights is a matrix product with the input's patches.
-
-For the gradients of a batch of examples, one by one, XLA would run a grouped convolution, which
-is slower than the batched product.
-"""
+"""Convolutions as matrix products with the input's patches, where XLA's own are slow."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,9 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jaxtyping import Array, Float
 
-from ._program import Step
+from ._precision import Tree
+from ._program import Program, Step
+from ._tiles import by_device, even_size
+
+_PATCH_NUMBERS = 2**22
 
 
 def is_convolution(step: Step) -> bool:
@@ -46,32 +47,70 @@ def patch_numbers(step: Step) -> int:
     return output.size * weight.size * step.equation.params["feature_group_count"] // channels**2
 
 
+def for_loops(body: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`body`, which returns arrays, with convolutions that stay fast inside a loop.
+
+    On a CPU, XLA has a fast convolution only for float32 in one layout, and does not convert to
+    that inside a loop. Its other one is some twenty times slower.
+    """
+
+    def rewritten(*arguments: Any) -> Tree:
+        traced, shapes = jax.make_jaxpr(lambda: body(*arguments), return_shape=True)()
+        program = Program(traced)
+        if any(map(is_convolution, program.steps)):
+            values = program.run([], {}, lambda s: _fast(s) if is_convolution(s) else s.apply)
+            outputs = [values[slot] for slot in program.outputs]
+        else:
+            outputs = core.jaxpr_as_fun(traced)()
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return by_device(cpu=rewritten, accelerator=body)
+
+
+def _fast(step: Step) -> Callable[[Array, Array], Array]:
+    def convolve(x: Array, weight: Array) -> Array:
+        size = even_size(len(x), len(x) * _PATCH_NUMBERS // patch_numbers(step))
+        if size == len(x):
+            return _by_patches(step, x, weight)
+        return jax.lax.map(lambda one: _by_patches(step, one[None], weight)[0], x, batch_size=size)
+
+    return _in_own_axes(step, convolve)
+
+
 def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
-    """The step's function of its input and weights."""
-    params, dtype = step.equation.params, step.outputs[0].aval.dtype
-    x_axes, weight_axes, output_axes = map(_channels_last, params["dimension_numbers"])
-    last = len(x_axes) - 1
-    images, window = (0, last, *range(1, last)), tuple(range(last - 1))
+    """The step's function of its input and weights.
 
-    def by_patches(x: Array, weight: Array) -> Array:
-        return _by_patches(params, dtype, x, weight)
+    For the gradients of a batch of examples, one by one, XLA would run a grouped convolution,
+    which is slower than the batched product.
+    """
+    convolve = jax.custom_jvp(lambda x, weight: _by_patches(step, x, weight))
+    convolve.defjvps(
+        lambda change, _, x, weight: _native(step, change, weight),
+        lambda change, _, x, weight: _by_patches(step, x, change),
+    )
+    return _in_own_axes(step, convolve)
 
-    def in_input(change: Array, _: Array, x: Array, weight: Array) -> Array:
-        # XLA has its fast CPU convolution for one layout, and does not convert to it inside a
-        # loop. The backward pass, which transposes this one, gets that layout.
-        layout = jax.lax.ConvDimensionNumbers(images, (last - 1, last, *window), images)
-        options = {**params, "dimension_numbers": layout}
-        return step.equation.primitive.bind(change, jnp.moveaxis(weight, 0, -2), **options)
 
-    convolve = jax.custom_jvp(by_patches)
-    convolve.defjvps(in_input, lambda change, _, x, weight: by_patches(x, change))
+def _in_own_axes(step: Step, convolve: Callable[..., Array]) -> Callable[[Array, Array], Array]:
+    """`convolve` has the channels last, in its input, its weights and its output."""
+    x_axes, weight_axes, axes = map(_channels_last, step.equation.params["dimension_numbers"])
     return lambda x, weight: jnp.transpose(
         convolve(jnp.transpose(x, x_axes), jnp.transpose(weight, weight_axes)),
-        np.argsort(output_axes).tolist(),
+        np.argsort(axes).tolist(),
     )
 
 
-def _by_patches(params: Mapping[str, Any], dtype: Any, x: Array, weight: Array) -> Array:
+def _native(step: Step, x: Array, weight: Array) -> Array:
+    """XLA's convolution in its fast layout, which a backward pass that transposes it keeps."""
+    last = x.ndim - 1
+    images, window = (0, last, *range(1, last)), tuple(range(last - 1))
+    layout = jax.lax.ConvDimensionNumbers(images, (last - 1, last, *window), images)
+    options = {**step.equation.params, "dimension_numbers": layout}
+    return step.equation.primitive.bind(x, jnp.moveaxis(weight, 0, -2), **options)
+
+
+def _by_patches(step: Step, x: Array, weight: Array) -> Array:
+    params, dtype = step.equation.params, step.outputs[0].aval.dtype
     channels, *window, inputs = weight.shape
     groups, taps = params["feature_group_count"], math.prod(window)
     patches = _patches(params, x, window)
