@@ -18,6 +18,9 @@ from ._results import CheckDetails
 from ._study import MakeModel, Study, checked_counts
 from ._sweep_results import SweepDetails, typical
 
+# The usual standard deviation of log(error) between seeds.
+_SEED_SCATTER = 0.2
+
 
 def sweep(
     make_model: MakeModel,
@@ -44,8 +47,8 @@ def sweep(
     """Runs `check` on `make_model(width, key)` for each width, `seeds` times, and fits the trend.
 
     The report is on the widest width, and `error` is the geometric mean over its seeds. It is
-    "undecided" if seeds fall on both sides of the tolerance and their mean cannot be told from it
-    at the false-alarm rate `level`. `details` has the exponents, `error_at` and `width_for`.
+    "undecided" if some seed is within the tolerance, but their mean cannot be told from it at the
+    false-alarm rate `level`. `details` has the exponents, `error_at` and `width_for`.
 
     All runs take the same number of steps. The default learning rate is chosen once per width,
     and is the same for all widths that share an infinite-width kernel.
@@ -108,11 +111,13 @@ def judge_seeds(
         return "breaks", reason
     if seeds == 1:
         return "undecided", f"{reason} One seed does not show what is typical."
-    if within == seeds:
-        return "holds", reason
     logs = np.log(np.maximum(errors, np.finfo(np.float64).tiny) / tolerance)
-    margin = student_quantile(level, seeds - 1) * logs.std(ddof=1) / math.sqrt(seeds)
-    if abs(logs.mean()) <= margin:
+    if within < seeds:
+        margin = student_quantile(level, seeds - 1) * logs.std(ddof=1)
+    else:
+        # A few seeds may all fall on one side by chance, and cannot show their own scatter.
+        margin = student_quantile(level, math.inf) * _SEED_SCATTER if 0.5**seeds > level else 0
+    if abs(logs.mean()) <= margin / math.sqrt(seeds):
         reason += f" That is too close to call at level {level:g}: run more seeds."
         return "undecided", reason
     return ("holds" if logs.mean() < 0 else "breaks"), reason

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -9,6 +10,7 @@ from jaxcond import Estimate, InputError, Report, nn, ntk
 from jaxcond.ntk._plan import Plan
 from jaxcond.ntk._run import run_together
 from jaxcond.ntk._study import Study
+from jaxcond.ntk._sweep import judge_seeds
 
 X, Y = ntk.examples.smooth_regression(12, 4)
 WIDTHS = [64, 512, 4096]
@@ -130,3 +132,17 @@ def test_a_batch_on_one_device_equals_single_runs_even_if_one_diverges():
     assert [run.diverged_at is None for run in together] == [False, True]
     assert [run.error for run in together] == pytest.approx([run.error for run in alone], rel=1e-3)
     assert together[1].kernel_change == pytest.approx(alone[1].kernel_change, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("errors", "verdict"),
+    [
+        ([0.048, 0.049], "undecided"),
+        ([0.01, 0.04], "holds"),
+        ([0.049] * 7, "holds"),
+        ([0.051, 0.052], "breaks"),
+    ],
+)
+def test_a_few_seeds_just_within_the_tolerance_do_not_hold(lazy, errors, verdict):
+    runs = [dataclasses.replace(lazy.details.example, error=error) for error in errors]
+    assert judge_seeds(runs, 0.05, 0.01)[0] == verdict
