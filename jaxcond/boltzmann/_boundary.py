@@ -1,5 +1,7 @@
 """Whether the likelihood has a maximum at finite weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import linalg, optimize
 
@@ -14,8 +16,8 @@ _REMEDY = (
 )
 
 
-def finite_optimum(model: AbstractMachine, data: Patterns) -> Condition:
-    sign = _simple_sign(model, data.rows)
+def finite_optimum(model: AbstractMachine, data: Patterns, names: Sequence[str]) -> Condition:
+    sign = _simple_sign(model, data.rows, names)
     if sign:
         return Condition(False, None, None, "necessary", f"{sign}, {_REMEDY}")
     if model.hidden or model.units > _MOST_UNITS:
@@ -33,10 +35,10 @@ def finite_optimum(model: AbstractMachine, data: Patterns) -> Condition:
     return Condition(is_inside, None, None, "necessary", message)
 
 
-def _simple_sign(model: AbstractMachine, rows: np.ndarray) -> str | None:
+def _simple_sign(model: AbstractMachine, rows: np.ndarray, names: Sequence[str]) -> str | None:
     ones, total = rows.sum(axis=0), len(rows)
     if len(constant := np.flatnonzero((ones == 0) | (ones == total))):
-        return f"Unit {constant[0]} is {int(ones[constant[0]] > 0)} in every row"
+        return f"Unit {names[constant[0]]} is {int(ones[constant[0]] > 0)} in every row"
     first, second = (ends[model.edges()[1] < model.visible] for ends in model.edges())
     if not len(first):
         return None
@@ -49,9 +51,8 @@ def _simple_sign(model: AbstractMachine, rows: np.ndarray) -> str | None:
     ]
     if len(empty := np.argwhere(np.transpose(cells) == 0)):
         edge, cell = empty[0]
-        return (
-            f"Units {first[edge]} and {second[edge]} are never {cell // 2} and {cell % 2} together"
-        )
+        pair = f"{names[first[edge]]} and {names[second[edge]]}"
+        return f"Units {pair} are never {cell // 2} and {cell % 2} together"
     return None
 
 

@@ -12,7 +12,7 @@ from ._boundary import finite_optimum
 from ._chains import GROUPS, Phase, clamped_chains, free_chains
 from ._exact import clamped_effort, clamped_phase, effort, free_phase, require_exact
 from ._machine import AbstractMachine, checked_machine
-from ._patterns import Patterns
+from ._patterns import Patterns, unit_names
 from ._projections import require_clamped
 from ._restricted import RBM
 from ._results import CheckDetails
@@ -44,6 +44,7 @@ def check(
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
     chains, sweeps = count("chains", chains, least=GROUPS), count("sweeps", sweeps, least=20)
     patterns = Patterns.of(data, weights, checked_machine(model).visible)
+    names = unit_names(data, model.units)
     keys = jax.random.split(key_or_default(key))
     precise = to_float64(model)
     vector = np.asarray(real_array("model.to_vector()", precise.to_vector()))
@@ -70,7 +71,8 @@ def check(
         clamped=clamped.mean,
         free=free.mean,
         standard_errors=None if is_exact else errors,
-        where=_statistic(model, int(gaps.argmax())),
+        where=_statistic(model, names, int(gaps.argmax())),
+        names=names,
         kl=None if likelihood is None else max(-likelihood - patterns.entropy, 0.0),
         log_likelihood=likelihood,
         # The entropies and log Z cancel, which leaves the parameters times the gap in moments.
@@ -103,7 +105,7 @@ def check(
         tolerance=tolerance,
         conditions={
             "moments_match": matching,
-            "finite_optimum": finite_optimum(model, patterns),
+            "finite_optimum": finite_optimum(model, patterns, names),
             "mixing": mixing,
         },
         details=details,
@@ -114,11 +116,11 @@ def check(
     )
 
 
-def _statistic(model: AbstractMachine, index: int) -> str:
+def _statistic(model: AbstractMachine, names: tuple[str, ...], index: int) -> str:
     first, second = model.edges()
     if index < len(first):
-        return f"the edge between units {first[index]} and {second[index]}"
-    return f"unit {index - len(first)}"
+        return f"the edge between units {names[first[index]]} and {names[second[index]]}"
+    return f"unit {names[index - len(first)]}"
 
 
 def _mixing(stuck: float | None) -> Condition:

@@ -53,7 +53,6 @@ def check_fit(
         report = report.with_details(details)
     note = (
         f"Fitted {'an RBM' if isinstance(model, RBM) else 'a full machine'} of {model.visible} "
-        f"visible and {model.hidden} hidden units to {np.shape(data)[0]} rows ({method}). "
-        "Units count from 0."
+        f"visible and {model.hidden} hidden units to {np.shape(data)[0]} rows ({method})."
     )
     return report.with_notes([note])

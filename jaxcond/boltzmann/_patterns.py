@@ -48,3 +48,9 @@ class Patterns(NamedTuple):
     @property
     def entropy(self) -> float:
         return float(-self.shares @ np.log(self.shares))
+
+
+def unit_names(data: Any, units: int) -> tuple[str, ...]:
+    """A frame's column names, and for every other unit its number from 0."""
+    given = tuple(map(str, getattr(data, "columns", ())))
+    return (*given, *map(str, range(len(given), units)))

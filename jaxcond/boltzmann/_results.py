@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from jaxtyping import Float
 
-from ..report import AbstractDetails, Panel, Table, draw_agreement
+from ..report import AbstractDetails, Panel, Table, draw_agreement, name_ticks
 from ._machine import AbstractMachine
 
 if TYPE_CHECKING:
@@ -18,13 +18,15 @@ class CheckDetails(AbstractDetails):
 
     `standard_errors` of their difference are `None` where it is exact. `kl` is KL(q‖p) in nats.
     `pythagorean_residual` is KL(q‖u) − KL(q‖p) − KL(p‖u) for the uniform u, which is 0 at the
-    projection. `history` has the KL by step of training, where that was recorded.
+    projection. `history` has the KL by step of training, where that was recorded. `names` has a
+    frame's column names, and for other units their number from 0.
     """
 
     clamped: Float[np.ndarray, " parameters"]
     free: Float[np.ndarray, " parameters"]
     standard_errors: Float[np.ndarray, " parameters"] | None
     where: str
+    names: tuple[str, ...]
     kl: float | None
     log_likelihood: float | None
     pythagorean_residual: float | None
@@ -55,7 +57,8 @@ class CheckDetails(AbstractDetails):
         reach = float(np.abs(self.weights).max()) or 1.0
         image = axes.imshow(self.weights, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
         axes.figure.colorbar(image, ax=axes)
-        axes.locator_params(integer=True)
+        name_ticks(axes.yaxis, self.names[: self.weights.shape[0]])
+        name_ticks(axes.xaxis, self.names[-self.weights.shape[1] :])
         axes.set(title="Weights", xlabel="unit", ylabel="unit")
 
     def tables(self) -> list[Table]:

@@ -35,7 +35,8 @@ def _overview() -> None:
 
 
 for command in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout, verify):
-    app.command()(command)
+    # Or the overview would cut each summary short.
+    app.command(short_help=str(command.__doc__).partition("\n")[0])(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

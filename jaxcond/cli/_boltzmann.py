@@ -28,6 +28,7 @@ def boltzmann(
 ) -> None:
     """Fit a Boltzmann machine, and check that it is the projection of the data."""
     import jax
+    import pandas
 
     from .. import boltzmann as topic
     from ..files import BinaryRows, read_binary
@@ -45,7 +46,7 @@ def boltzmann(
     with progress_bar("Fitting") as progress:
         report = topic.check_fit(
             kind.random(visible, hidden, scale=scale, key=keys[0]),
-            data.rows,
+            pandas.DataFrame(data.rows, columns=list(data.names) or None),
             method=method and method.lower(),
             weights=data.weights,
             steps=steps,

@@ -5,13 +5,13 @@ import numpy as np
 from jaxtyping import Float
 
 from .._estimate import Estimate
-from ..report import AbstractDetails, Panel, Table, as_label
+from ..report import AbstractDetails, Panel, Table, name_ticks
 from ._order import Cell, Certificate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_TICKS = 30
+_MOST_WRITTEN = 8
 
 
 @final
@@ -46,11 +46,16 @@ class CheckDetails(AbstractDetails):
 
     def _draw_table(self, axes: "Axes") -> None:
         axes.figure.colorbar(axes.imshow(self.table, aspect="auto"), ax=axes)
-        arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2}
+        if max(self.table.shape) <= _MOST_WRITTEN:
+            style: dict[str, Any] = {"ha": "center", "va": "center", "size": "small"}
+            box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
+            for row, column in np.argwhere(~np.isnan(self.table)):
+                axes.text(column, row, f"{self.table[row, column]:.4g}", bbox=box, **style)
+        arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2, "shrinkA": 12, "shrinkB": 12}
         for lower, higher, _ in self.certificate or []:
             axes.annotate("", (higher[1], higher[0]), (lower[1], lower[0]), arrowprops=arrow)
-        _label(axes.xaxis, self.columns, rotation=90)
-        _label(axes.yaxis, self.rows)
+        name_ticks(axes.xaxis, self.columns)
+        name_ticks(axes.yaxis, self.rows)
         axes.set_title("The certificate, from lower to higher" if self.certificate else "The table")
 
     def _draw_sums(self, axes: "Axes") -> None:
@@ -75,7 +80,9 @@ class CheckDetails(AbstractDetails):
                 columns = {"level": labels, "value": [f"{value:.4g}" for value in scale]}
                 if ends is not None:
                     columns["value"] = [f"{value:.0f}" for value in scale]
-                    columns["possible range"] = [f"{low:.8g} to {high:.8g}" for low, high in ends]
+                    columns["possible range"] = [
+                        "{:.12g} to {:.12g}".format(*pair) for pair in ends.round(2)
+                    ]
                 rows = zip(*columns.values(), strict=True)
                 tables.append(Table.of(f"{name} scale", columns, rows))
         return tables
@@ -124,17 +131,12 @@ class TrialDetails(AbstractDetails):
         return [Table.of_facts("The two models", facts), *scales]
 
 
-def _label(axis: Any, labels: tuple[str, ...], **style: Any) -> None:
-    ticks = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
-    axis.set_ticks(ticks, [as_label(labels[tick][:20]) for tick in ticks], **style)
-
-
 def _scale_panel(name: str, labels: tuple[str, ...], scale: tuple[Estimate, ...]) -> Panel:
     def draw(axes: "Axes") -> None:
         values, lows, highs = np.array([dataclasses.astuple(item) for item in scale]).T
         axes.plot(values, "o-")
         axes.vlines(range(len(values)), lows, highs)
-        _label(axes.xaxis, labels)
+        name_ticks(axes.xaxis, labels)
         axes.set(title=f"{name} scale, with 95% intervals", ylabel="probit units")
 
     return draw

@@ -19,7 +19,7 @@ from ._results import CheckDetails, Reading
 from ._spectrum import Spectrum, spectrum_ends, whole_spectrum
 
 WHOLE_SPECTRUM_POINTS = 2000
-_SHEPARD_PAIRS = 5000
+_SHEPARD_PAIRS = 3000
 _FEW_AXES = 32
 
 Rows = Callable[[slice], np.ndarray]

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._dissimilarities import Labels
-from ..report import AbstractDetails, Panel, Report, Table, as_label
+from ..report import AbstractDetails, Panel, Report, Table, as_label, draw_agreement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,6 +77,7 @@ class CheckDetails(AbstractDetails):
                 axes.annotate(
                     as_label(name[:30]), tuple(place), (3, 3), textcoords="offset points", size=7
                 )
+        axes.margins(0.1)
         axes.set_aspect("equal", "datalim")
         axes.set(title=f"Map{suffix}", xlabel="axis 1", ylabel="axis 2")
 
@@ -89,11 +90,11 @@ class CheckDetails(AbstractDetails):
         colours[: self.coordinates.shape[1]] = "tab:blue"
         axes.vlines(places, 0, values, colors=colours.tolist(), linewidth=3)
         axes.axhline(0, color="black", linewidth=0.8)
+        axes.locator_params(axis="x", integer=True)
         axes.set(title=title + suffix, xlabel="blue: kept; red: negative")
 
     def _draw_shepard(self, axes: "Axes", suffix: str) -> None:
-        axes.plot(self._observed, self._fitted, ".", markersize=3, alpha=0.6)
-        axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+        draw_agreement(axes, self._observed, self._fitted, markersize=4, alpha=0.6)
         axes.set(title=f"Shepard plot{suffix}", xlabel="given distance", ylabel="on the map")
 
     def _facts(self) -> dict[str, object]:

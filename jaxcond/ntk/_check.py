@@ -132,7 +132,7 @@ def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
 def remarks(run: CheckDetails) -> list[str]:
     notes = []
     if run.no_rule:
-        notes.append(f"The model has no infinite-width kernel. {run.no_rule}")
+        notes.append(f"The model is compared with its own linearisation. {run.no_rule}")
     if run.off_law:
         notes.append(
             f"{run.off_law} The infinite-width kernel describes freshly drawn weights: for trained "

@@ -64,7 +64,8 @@ def losses(run: "CheckDetails", axes: "Axes") -> None:
 def gaps(run: "CheckDetails", axes: "Axes") -> None:
     for name, colour in _COLOURS.items():
         if name in run.gaps and run.gaps[name].any():
-            axes.plot(run.steps[1:], _drawable(run.gaps[name][1:]), color=colour, label=name)
+            style = {"color": colour, "label": name, "linewidth": 3 if name == "error" else 1.5}
+            axes.plot(run.steps[1:], _drawable(run.gaps[name][1:]), **style)
     _log_scale(axes)
     _step_axis(axes)
     axes.set(title="One run's gap from the prediction, by cause", ylabel=_SHARE)

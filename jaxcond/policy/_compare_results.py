@@ -36,7 +36,8 @@ class ComparisonDetails(AbstractDetails):
     def _draw_fields(self, axes: "Axes") -> None:
         longest = max(np.linalg.norm(field, axis=1).max() for field in self.fields.values())
         style = {"angles": "xy", "scale_units": "xy", "scale": 2 * longest or 1, "width": 0.004}
-        for index, (name, field) in enumerate(self.fields.items()):
+        # The arrows with γ^t are the shorter, so they go on top.
+        for index, (name, field) in reversed([*enumerate(self.fields.items())]):
             axes.quiver(
                 *np.asarray(self.points).T, *field.T, color=f"C{index}", label=name, **style
             )
@@ -52,11 +53,7 @@ class ComparisonDetails(AbstractDetails):
     def _draw_samples(self, axes: "Axes") -> None:
         for name, details in self.updates.items():
             if details.samples is not None:
-                axes.plot(
-                    details.samples.running_counts, details.samples.running_errors, label=name
-                )
-        if any(np.any(np.asarray(line.get_ydata()) > 0) for line in axes.lines):
-            axes.set(xscale="log", yscale="log")
+                axes.loglog(*details.samples.convergence(), label=name)
         axes.set(
             title="Sample means close on their exact values",
             xlabel="episodes",

@@ -45,11 +45,16 @@ class UnbiasedDetails(AbstractDetails):
     running_errors: Float[np.ndarray, " points"]
 
     def panels(self) -> list[Panel]:
-        return [self.draw_convergence] if np.any(self.running_errors > 0) else []
+        return [self._draw] if np.any(self.running_errors > 0) else []
 
-    def draw_convergence(self, axes: "Axes") -> None:
+    def convergence(self) -> tuple[np.ndarray, np.ndarray]:
+        """The running counts and errors that a logarithmic axis can show."""
+        shown = (self.running_errors > 0) & np.isfinite(self.running_errors)
+        return self.running_counts[shown], self.running_errors[shown]
+
+    def _draw(self, axes: "Axes") -> None:
         counts = self.running_counts
-        axes.loglog(counts, self.running_errors, "o-", markersize=3, label="sample mean")
+        axes.loglog(*self.convergence(), "o-", markersize=3, label="sample mean")
         if self.noise > 0:
             noise = self.noise * np.sqrt(self.samples / counts)
             axes.loglog(counts, noise, ":", color="black", label="noise alone")

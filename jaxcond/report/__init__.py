@@ -4,7 +4,7 @@ from ._collection import Collection
 from ._condition import Condition, Role, Verdict
 from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
-from ._figures import as_label, draw_agreement
+from ._figures import as_label, draw_agreement, name_ticks
 from ._report import Report
 from ._text import printable
 
@@ -20,6 +20,7 @@ __all__ = [
     "as_label",
     "draw_agreement",
     "from_plain",
+    "name_ticks",
     "printable",
     "to_plain",
 ]

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,13 +17,21 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANEL_INCHES = (5.4, 3.9)
-_MOST_POINTS = 3000
+_MOST_POINTS, _MOST_TICKS = 3000, 30
 _STATUS_COLOURS = {True: "tab:green", False: "tab:red", None: "tab:gray"}
 
 
 def as_label(text: object) -> str:
     """A user's text for a plot, where a pair of dollar signs would start a formula."""
     return printable(str(text)).replace("$", r"\$")
+
+
+def name_ticks(axis: Any, labels: Sequence[str]) -> None:
+    """A user's labels at 0, 1, 2, …, thinned out and turned as far as they need."""
+    ticks = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
+    texts = [as_label(labels[tick][:20]) for tick in ticks]
+    is_crowded = axis.axis_name == "x" and len(texts) * max(map(len, texts)) > 40
+    axis.set_ticks(ticks, texts, rotation=90 * is_crowded)
 
 
 def draw_agreement(axes: "Axes", first: object, second: object, **style: Any) -> None:
@@ -33,6 +41,7 @@ def draw_agreement(axes: "Axes", first: object, second: object, **style: Any) ->
     shown = np.arange(0, pairs.shape[1], -(-pairs.shape[1] // _MOST_POINTS) or 1)
     if pairs.size:
         shown = np.append(shown, np.abs(pairs[0] - pairs[1]).argmax())
+        axes.update_datalim([(pairs.min(),) * 2, (pairs.max(),) * 2])
         axes.axline((pairs[0, 0],) * 2, slope=1, color="black", linewidth=0.8, zorder=1)
     axes.plot(*pairs[:, shown], ".", **style)
 

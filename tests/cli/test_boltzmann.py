@@ -45,3 +45,9 @@ def test_every_way_of_writing_the_rows_gives_one_fit(command):
 def test_bad_input(command, arguments, message):
     outcome = command(f"boltzmann {arguments}")
     assert outcome.status == 2 and message in outcome.err
+
+
+def test_units_keep_the_files_names(command, tmp_path):
+    (tmp_path / "signs.csv").write_text("fever,cough\n0,0\n1,1\n0,1\n")
+    report = command("boltzmann signs.csv --json --out signs.html").report
+    assert "fever and cough are never 1 and 0" in report["conditions"]["finite_optimum"]["message"]
