@@ -75,4 +75,5 @@ print(broken)
 # 1. With a mean in place of the sum, the flow is −Θ(f − y)/16. Write its solution, and check it
 #    with `probes.solves`.
 # 2. Does the direction of the residual stay fixed while it shrinks? Give `probes.conserved` the
-#    quantity r/‖r‖, with `flow` and `first`. For which starts would it stay?
+#    quantity r/‖r‖, with `flow` and `first`. Then find a start from which it does, and check that
+#    solution with `probes.solves`.
