@@ -72,7 +72,7 @@ def test_dropping_the_discount_matters_less_as_it_nears_one(run, tmp_path, monke
     monkeypatch.setenv("JAXCOND_OUT", "saved")
     results = run("studies/frozen_lake_discount")["results"]
     assert results["verdict"].tolist() == ["breaks", "holds"]
-    far, near = results["cost"]
+    far, near = results["early cost"]
     assert abs(near) < far
     assert (results["J with"] > results["J at start"]).all()
     assert [path.name for path in tmp_path.rglob("*.*")] == ["frozen_lake.csv"]

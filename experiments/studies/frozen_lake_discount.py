@@ -23,7 +23,7 @@ from jaxcond import policy
 
 QUICK = os.environ.get("JAXCOND_QUICK") == "1"
 discounts = [0.5, 0.999] if QUICK else [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999]
-steps = 50 if QUICK else 2000
+early, late = 50, 100 if QUICK else 2000
 
 lake = gymnasium.make("FrozenLake-v1")
 row, column = np.divmod(np.arange(16), 4)
@@ -38,13 +38,18 @@ optimizer = optax.chain(optax.normalize_by_update_norm(eps=1e-20), optax.sgd(0.0
 
 
 # %%
+def reached(mdp, start, steps):
+    """J after training with γ^t, and without."""
+    runs = (
+        policy.train(mdp, start, optimizer, steps=steps, gamma_t=flag) for flag in (True, False)
+    )
+    return [float(run.objectives[-1]) for run in runs]
+
+
 def measure(start, discount):
     mdp = policy.MDP.from_gymnasium(lake, discount)
     report = policy.check(mdp, start, gamma_t=False)
-    kept, dropped = (
-        float(policy.train(mdp, start, optimizer, steps=steps, gamma_t=gamma_t).objectives[-1])
-        for gamma_t in (True, False)
-    )
+    (soon_kept, soon_dropped), (kept, dropped) = (reached(mdp, start, n) for n in (early, late))
     return {
         "verdict": report.verdict,
         "bias": report.error,
@@ -52,7 +57,8 @@ def measure(start, discount):
         "J at start": report.details.objective,
         "J with": kept,
         "J without": dropped,
-        "cost": 1 - dropped / kept,
+        "early cost": 1 - soon_dropped / soon_kept,
+        "final cost": 1 - dropped / kept,
     }
 
 
@@ -65,7 +71,7 @@ results = pd.DataFrame(
 # %% [markdown]
 # ## The answer
 # `bias` is ‖update − ∇J‖/‖∇J‖, which counts length as well as direction, and `cosine` counts
-# direction alone. `cost` is the share of J lost after the same number of steps. It is negative
+# direction alone. A cost is the share of J lost, after 50 steps and at the end. It is negative
 # where the update without γ^t got further.
 
 # %%

@@ -145,7 +145,9 @@ def _kernels(
 
         def place(kernel: Array, block: Tile) -> Array:
             if symmetric:
-                block = jnp.where((top == left) & (rows > columns), block.T, block)
+                # One `where` between a block and its transpose can take 30 s to compile.
+                mirror = jnp.where(top == left, jnp.triu(block, 1).T, 0)
+                block = jnp.where(top == left, jnp.triu(block), block) + mirror
                 kernel = jax.lax.dynamic_update_slice(kernel, block.T, (left, top))
             return jax.lax.dynamic_update_slice(kernel, block, (top, left))
 

@@ -12,8 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import special
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._precision import epsilon
 from ._activations import from_moments
 from ._kinks import Elementwise, value_and_slope
 from ._rules import AbstractRule, Pairs, PerExample, Side, reciprocal, root
@@ -155,16 +157,31 @@ class NumericalRule(AbstractRule):
         places = jnp.concatenate([edges, edges, *blurred])
         scales = jnp.where(jnp.arange(len(places)) < len(edges), std1, along)
         z, z_weights = _normal_rule(_merge(_COARSE_EDGES, places, scales), 8)
-        mean = along * z[:, None]
-        e, e_weights = _normal_rule(_merge(_COARSE_EDGES, edges[None] - mean, across), 8)
         first = value_and_slope(self.function, std1 * z)
-        second = value_and_slope(self.function, mean + across * e)
-        return jnp.stack(
-            [
-                (z_weights * outer * (e_weights * inner).sum(axis=1)).sum()
-                for outer, inner in zip(first, second, strict=True)
-            ]
-        )
+        second = (_blurred_elu if self.function is jax.nn.elu else self._blurred)(along * z, across)
+        return (z_weights[None] * jnp.stack(first) * jnp.stack(second)).sum(axis=1)
+
+    def _blurred(self, mean: Float[Array, " nodes"], std: Array) -> tuple[Array, Array]:
+        """E[φ] and E[φ′] of a normal variable."""
+        mean, edges = mean[:, None], self._edges(mean.dtype)[None]
+        e, weights = _normal_rule(_merge(_COARSE_EDGES, edges - mean, std), 8)
+        values, slopes = value_and_slope(self.function, mean + std * e)
+        return (weights * values).sum(axis=1), (weights * slopes).sum(axis=1)
+
+
+def _blurred_elu(mean: Float[Array, " nodes"], std: Array) -> tuple[Array, Array]:
+    """The same in closed form. Among the named activations, only elu needs it often."""
+    std = jnp.maximum(std, epsilon(std.dtype) ** 2)
+    score = jnp.clip(mean, -(std + 40) * std, 40 * std) / std
+    bell, above, shifted = jnp.exp(-(score**2) / 2), special.ndtr(score), score + std
+    # E[exp(u), for u < 0], in the form that does not overflow.
+    below = jnp.where(
+        shifted > 0,
+        bell * special.erfcx(jnp.abs(shifted) / 2**0.5) / 2,
+        jnp.exp(jnp.minimum(mean + std**2 / 2, 0)) * special.ndtr(-shifted),
+    )
+    positive = mean * above + std * bell / (2 * np.pi) ** 0.5
+    return positive + below - special.ndtr(-score), above + below
 
 
 def _sum_series(

@@ -301,3 +301,12 @@ def test_models_without_a_rule_are_named(model, message):
 def test_bad_input(arguments, message):
     with pytest.raises(InputError, match=message):
         analytic(mlp(), **arguments)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-5)])
+def test_elu_on_close_points_equals_its_plain_integral(x64, dtype, tolerance):
+    x = on_circle(np.array([0, 0, 1e-4, 0.05, 3.1, 0.01]), [1, 1, 1, 1e-3, 30, 400])
+    named, plain = mlp("elu", features=2), mlp(lambda u: jax.nn.elu(u), features=2)
+    for ours, theirs in zip(analytic(named, x.astype(dtype)), analytic(plain, x), strict=True):
+        scale = np.sqrt(np.outer(*[np.diag(theirs)] * 2))
+        np.testing.assert_allclose(ours / scale, theirs / scale, rtol=0, atol=tolerance)
