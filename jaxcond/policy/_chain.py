@@ -35,28 +35,31 @@ class Chain(NamedTuple):
         )
 
     def action_values(self, values: PerState) -> PerAction:
-        onward = jnp.sum(self.moves * values[self.mdp.outcomes.next_states], axis=2)
+        onward = jnp.sum(self.moves * self.mdp.outcomes.at_next(values), axis=2)
         return onward * self.mdp.discount + self.mdp.rewards
 
     def spread(self, mass: PerState) -> PerState:
         """Where the mass is a step later."""
         flows = mass[:, None, None] * self.policy[:, :, None] * self.moves
-        return jnp.zeros_like(mass).at[self.mdp.outcomes.next_states].add(flows)
+        return self.mdp.outcomes.arrivals(flows)
 
     @property
     def _possible(self) -> Bool[Array, "states actions outcomes"]:
         return (self.policy[:, :, None] > 0) & (self.mdp.outcomes.probabilities > 0)
 
     def leading_to(self, goals: Mask) -> Mask:
-        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
-        return _closure(lambda found: jnp.any(edges & found[targets], axis=(1, 2)), goals)
+        outcomes = self.mdp.outcomes
+        edges = self._possible & ~outcomes.ends
+        return _closure(lambda found: jnp.any(edges & outcomes.at_next(found), axis=(1, 2)), goals)
 
     def reached(self) -> Mask:
-        edges, targets = self._possible & ~self.mdp.outcomes.ends, self.mdp.outcomes.next_states
-        return _closure(
-            lambda found: jnp.zeros_like(found).at[targets].max(edges & found[:, None, None]),
-            jnp.asarray(self.mdp.start > 0),
-        )
+        outcomes = self.mdp.outcomes
+        edges = self._possible & ~outcomes.ends
+
+        def onward(found: Mask) -> Mask:
+            return outcomes.arrivals((edges & found[:, None, None]).astype(jnp.float32)) > 0
+
+        return _closure(onward, jnp.asarray(self.mdp.start > 0))
 
     def sort_states(self, sources: Mask) -> tuple[Mask, Mask]:
         """For the undiscounted visits to `sources`: the states to solve for, and the endless ones.
@@ -64,7 +67,7 @@ class Chain(NamedTuple):
         States that never meet a source must leave the system, or it is singular.
         """
         matters, outcomes = self.leading_to(sources), self.mdp.outcomes
-        exits = self._possible & (outcomes.ends | ~matters[outcomes.next_states])
+        exits = self._possible & (outcomes.ends | ~outcomes.at_next(matters))
         endless = matters & ~self.leading_to(exits.any(axis=(1, 2)))
         return matters & ~endless, endless
 
@@ -73,11 +76,10 @@ class Chain(NamedTuple):
 
         The mask has the states whose episodes are too long for this dtype to tell from endless.
         """
-        size, targets = self.mdp.states, self.mdp.outcomes.next_states
-        flows = jnp.where(kept[:, None, None] & kept[targets], weight * self.moves, 0)
+        size, outcomes = self.mdp.states, self.mdp.outcomes
+        flows = jnp.where(kept[:, None, None] & outcomes.at_next(kept), weight * self.moves, 0)
         flows *= self.policy[:, :, None]
-        rows = jnp.arange(size)[:, None, None]
-        matrix = jnp.eye(size, dtype=flows.dtype).at[rows, targets].add(-flows)
+        matrix = jnp.eye(size, dtype=flows.dtype) - outcomes.as_matrix(flows)
         factors = jax.scipy.linalg.lu_factor(jax.lax.stop_gradient(matrix))
 
         def solve(vector: PerState, transposed: bool) -> PerState:

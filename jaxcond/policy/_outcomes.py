@@ -1,10 +1,11 @@
 """What can follow each action, as short lists: read from dense arrays or from gymnasium."""
 
-from typing import Any, NamedTuple
+from typing import Any, final
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from .._errors import InputError
 from .._precision import AnyArray, coarsest_dtype, epsilon
@@ -13,13 +14,36 @@ from .._validation import entry, is_concrete, real_array
 _ROUNDING = 1e-5
 
 
-class Outcomes(NamedTuple):
-    """Lists are padded with probability 0. In a terminal state every outcome ends, unpaid."""
+@final
+class Outcomes(eqx.Module):
+    """Lists are padded with probability 0. In a terminal state every outcome ends, unpaid.
+
+    If `is_dense`, each list has all states in order, and no index need be followed.
+    """
 
     probabilities: Float[AnyArray, "states actions outcomes"]
     next_states: Int[AnyArray, "states actions outcomes"]
     rewards: Float[AnyArray, "states actions outcomes"]
     ends: Bool[AnyArray, "states actions outcomes"]
+    is_dense: bool = eqx.field(static=True, default=False)
+
+    def at_next(
+        self, values: Shaped[Array, " states"]
+    ) -> Shaped[Array, "#states #actions outcomes"]:
+        return values[None, None] if self.is_dense else values[self.next_states]
+
+    def arrivals(self, flows: Float[Array, "states actions outcomes"]) -> Float[Array, " states"]:
+        if self.is_dense:
+            return flows.sum(axis=(0, 1))
+        return jnp.zeros(len(flows), flows.dtype).at[self.next_states].add(flows)
+
+    def as_matrix(
+        self, flows: Float[Array, "states actions outcomes"]
+    ) -> Float[Array, "states states"]:
+        if self.is_dense:
+            return flows.sum(axis=1)
+        rows = jnp.arange(len(flows))[:, None, None]
+        return jnp.zeros((len(flows),) * 2, flows.dtype).at[rows, self.next_states].add(flows)
 
 
 def distribution(name: str, value: Any) -> Any:
@@ -62,8 +86,9 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any) -> tuple[Outcomes
     stays = np.eye(shape[0], dtype=bool)[:, None]
     transitions = distribution("transitions", xp.where(terminal[:, None, None], stays, transitions))
     order = np.broadcast_to(np.arange(shape[0], dtype=np.int32), shape)
-    if xp is np:
-        most = np.count_nonzero(transitions, axis=2).max()
+    most = np.count_nonzero(transitions, axis=2).max() if xp is np else shape[0]
+    is_dense = bool(2 * most > shape[0])
+    if not is_dense:
         order = np.argsort(transitions == 0, axis=2, kind="stable")[:, :, :most].astype(np.int32)
     probabilities, ends = xp.take_along_axis(transitions, order, 2), terminal[order]
 
@@ -71,7 +96,7 @@ def from_arrays(transitions: Any, rewards: Any, terminal: Any) -> tuple[Outcomes
     rewards = np.asarray(rewards, np.float64) if is_concrete(rewards) else rewards
     rewards = xp.broadcast_to(rewards.reshape(*shape[:2], -1), shape)
     rewards = xp.where(terminal[:, None, None], 0, xp.take_along_axis(rewards, order, 2))
-    return Outcomes(probabilities, order, rewards, ends), terminal
+    return Outcomes(probabilities, order, rewards, ends, is_dense), terminal
 
 
 def from_gymnasium(env: Any) -> tuple[Outcomes, np.ndarray, np.ndarray]:
