@@ -25,7 +25,7 @@ _SEPARATORS = ("\t", ";", "|", ",", " ")
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 _BYTES_PER_FILE_BYTE = 12
 _BLANK = re.compile(rf"[\s{JOINT}]*")
-_RULE = re.compile(rf"[\s{JOINT}:+]*---[-\s{JOINT}:+|]*")
+_RULE = re.compile(rf"[\s{JOINT}:+]*---[-\s{JOINT}:+|]*|```\w*")
 
 
 @final
@@ -151,3 +151,10 @@ def _separator(lines: list[str]) -> str:
 def tidy(text: str) -> str:
     """One spelling for text that looks the same, so that one label does not become two."""
     return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return cells[:end]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import final
 
 from .._errors import InputError
-from ._grid import JOINT, Grid, split
+from ._grid import JOINT, Grid, split, trimmed
 from ._numbers import is_gap, is_number
 from ._source import shown
 
@@ -28,11 +28,11 @@ class Layout:
 
 def find_layout(grid: Grid, header: bool | None) -> Layout:
     sample = [grid.cells(row) for row in range(min(len(grid), _SAMPLE_ROWS))]
-    wide = [cells for cells in sample if len(_trimmed(cells)) > 1]
+    wide = [cells for cells in sample if len(trimmed(cells)) > 1]
     wide = wide if 3 * len(wide) >= len(sample) else sample
     # The later rows are clear of the title and the header.
     typical = wide[1:][-max(3, len(wide) // 2) :] or wide
-    width = _commonest(len(_trimmed(cells)) for cells in typical)
+    width = _commonest(len(trimmed(cells)) for cells in typical)
     padded_width = _commonest(len(cells) for cells in typical)
     numeric = [
         _mostly_numbers(cells[column] for cells in typical[-9:] if column < len(cells))
@@ -58,7 +58,7 @@ def find_layout(grid: Grid, header: bool | None) -> Layout:
         names = first
         if len(names) == width - 1 and _has_row_names(grid, rows, width):
             names = ["", *names]
-        width = max(len(_trimmed(names)), min(width, len(names)))
+        width = max(len(trimmed(names)), min(width, len(names)))
         names = names[:width]
     else:
         notes.append("The file has no header, so its columns are named by number, from 1.")
@@ -69,13 +69,6 @@ def find_layout(grid: Grid, header: bool | None) -> Layout:
     records = [_fitted(grid, row, width, model) for row in rows]
     body = Grid(grid.path, grid.separator, records, [grid.lines[row] for row in rows])
     return Layout(names, width, body, notes)
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    end = len(cells)
-    while end and not cells[end - 1]:
-        end -= 1
-    return cells[:end]
 
 
 def _commonest(widths: Iterable[int]) -> int:
@@ -107,11 +100,11 @@ def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_wi
         cells = _uncommented(raw, grid.separator)
         filled, comment = _filled(cells), raw[0].startswith("#")
         full = 2 * len(filled) > width or len(cells) == width - 1 == 1
-        fits = width - 1 <= len(_trimmed(cells)) <= padded_width
+        fits = width - 1 <= len(trimmed(cells)) <= padded_width
         numbers = sum(is_number(cell) for cell, kind in zip(cells, numeric, strict=False) if kind)
         if not comment and numbers:
             all_numbers = numbers == len(filled) and (numbers > 1 or bool(fitting))
-            complete = fits and len(_trimmed(cells)) >= width
+            complete = fits and len(trimmed(cells)) >= width
             if all_numbers or (full and complete and 2 * numbers >= sum(numeric)):
                 start = row
                 break
@@ -160,7 +153,7 @@ def _without_remarks(
 
     def is_comment(record: str) -> bool:
         return record.startswith("#") and (
-            (numeric[0] and record.startswith("# ")) or len(_trimmed(split(record))) < width - 1
+            (numeric[0] and record.startswith("# ")) or len(trimmed(split(record))) < width - 1
         )
 
     kept = [row for row in rows if not is_comment(grid.records[row])]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._errors import InputError
 from ._decimals import DECIMAL_REMEDY, decimal_marks, point_by_default
-from ._grid import Grid, tidy
+from ._grid import Grid, tidy, trimmed
 from ._layout import SUMMARY
 from ._numbers import is_gap, is_number, number
 from ._source import shown
@@ -32,7 +32,10 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
     filled = [index for index, row in enumerate(rows) if _has_values(row.cells, grid.separator)]
     if not filled:
         raise InputError(f"{grid.path} holds no table of numbers. Save one row for each point.")
-    above, body, below = rows[: filled[0]], rows[filled[0] : filled[-1] + 1], rows[filled[-1] + 1 :]
+    start = filled[0]
+    if start > 1 and _is_short_row(rows[start - 1].cells, rows[start - 2].cells):
+        start -= 1
+    above, body, below = rows[:start], rows[start : filled[-1] + 1], rows[filled[-1] + 1 :]
     if _is_phylip(body):
         return _phylip(grid, body + below, decimal)
     if _starts_with_header(body):
@@ -91,9 +94,7 @@ def read_matrix(grid: Grid, decimal: str | None, diagonal: float) -> Matrix:
 def _rows(grid: Grid) -> list[_Row]:
     rows = []
     for index, line in enumerate(grid.lines):
-        cells = grid.cells(index)
-        while cells and not cells[-1]:
-            cells.pop()
+        cells = trimmed(grid.cells(index))
         if cells and (cells[0] == "#" and grid.separator == " " or cells[0].startswith("# ")):
             # `numpy.savetxt` writes its header as a comment.
             cells = cells[1:] if cells[0] == "#" else [cells[0][2:], *cells[1:]]
@@ -104,6 +105,12 @@ def _rows(grid: Grid) -> list[_Row]:
     return rows
 
 
+def _is_short_row(cells: list[str], header: list[str]) -> bool:
+    """A triangle's first row has one value, which a remark or a slip outnumbers."""
+    filled = [cell for cell in cells if not is_gap(cell)]
+    return 1 < len(filled) < len(header) - 1 and sum(cell in header for cell in filled) == 1
+
+
 def _without_extras(
     header: list[str], body: list[_Row], notes: list[str]
 ) -> tuple[list[str], list[_Row]]:
@@ -112,25 +119,26 @@ def _without_extras(
     if SUMMARY.fullmatch(last) and last not in header:
         notes.append(f"Skipped line {body[-1].line}, {shown(last)}, below the table.")
         body = body[:-1]
-    width = len(body[0].cells)
-    if any(len(row.cells) != width for row in body) or len(header) > width:
+    width = max(len(row.cells) for row in body)
+    if len(header) > width:
         return header, body
     if len(header) < width and header[0] in (tidy(row.cells[0]) for row in body):
         return header, body  # R's header, which has no corner.
     header = header + [""] * (width - len(header))
-    order = list(range(width))
+    body = [_Row(line, cells + [""] * (width - len(cells))) for line, cells in body]
+    order, points = list(range(width)), {tidy(row.cells[0]) for row in body} - {""}
     for column in range(1, width):
-        if is_number(body[0].cells[column]):
+        if is_number(body[0].cells[column]) or header[column] in points:
             continue
         cells = [tidy(row.cells[column]) for row in body]
         if len(set(cells)) == len(cells) and set(cells) <= set(header) - {header[column]}:
             order.insert(0, order.pop(order.index(column)))
         elif not (header[column] or any(cells)):
             order.remove(column)
-        elif not any(is_number(cell) or is_gap(cell) for cell in cells):
+        elif not (any(map(is_number, cells)) or all(map(is_gap, cells))):
             notes.append(f"Dropped the column of text {shown(header[column])}.")
             order.remove(column)
-    body = [_Row(row.line, [row.cells[column] for column in order]) for row in body]
+    body = [_Row(line, trimmed([cells[column] for column in order])) for line, cells in body]
     return [header[column] for column in order], body
 
 

@@ -48,6 +48,9 @@ def as_two_way(
     trials = _numbers(counted[0]) if counted else None
     if counted:
         notes.append(f"Read column {shown(counted[0].name)} as each line's number of trials.")
+    if columns[0].named and not columns[0].is_text:
+        # Text under an empty corner labels the rows, on whichever side it stands.
+        columns.sort(key=lambda column: column.named or not is_remark(column))
     listing = columns[1:] if len(columns) == 4 and not columns[0].named else columns
     if row_labels is None and table.has_header and _is_list_of_cells(listing):
         return _pivoted(listing, trials, notes)

@@ -58,3 +58,10 @@ def test_leading_counts_remarks_and_a_row_of_dashes(tmp_path):
     assert read_design(path).counts.ravel().tolist() == [15, 40]
     path.write_text(",a,b,Remarks\n,-,-,\nlow,1,2,checked\nhigh,3,4,checked\n")
     assert read_design(path).table.to_numpy().tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("text", ["x,y,\n1,2,a\n3,4,b\n", ",x,y,\na,1,2,redo\nb,3,4,fine\n"])
+def test_row_labels_are_found_on_either_side(text, tmp_path):
+    (tmp_path / "table.csv").write_text(text)
+    table = read_design(tmp_path / "table.csv").table
+    assert table.to_dict() == {"x": {"a": 1, "b": 3}, "y": {"a": 2, "b": 4}}

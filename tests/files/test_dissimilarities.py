@@ -121,3 +121,18 @@ def test_npy_keeps_its_precision_and_is_never_unpickled(tmp_path):
 def test_faults_are_named(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",a,b,c,d,note\na,0,,,,seen\nb,1,0,,,\nc,3,2,0,,twice\nd,7,6,4,0,\n",
+        "d,c,b,a,\n,,,0,a\n,,0,1,b\n,0,2,3,c\n0,4,6,7,d\n",
+        "```csv\n,a,b,c,d\na,0\nb,1,0\nc,3,2,0\nd,7,6,4,0\n```\n",
+    ],
+)
+def test_a_triangle_with_remarks_or_in_another_order(text, tmp_path):
+    (tmp_path / "triangle.csv").write_text(text)
+    frame = read_dissimilarities(tmp_path / "triangle.csv")
+    assert list(frame.index) == [*"abcd"]
+    np.testing.assert_array_equal(frame, np.abs(np.subtract.outer([0, 1, 3, 7], [0, 1, 3, 7])))
