@@ -142,19 +142,30 @@ def _kernels(
 
     def fill(kernels: Kernels, corner: Array) -> tuple[Kernels, None]:
         top, left = corner
-
-        def place(kernel: Array, block: Tile) -> Array:
-            if symmetric:
-                # One `where` between a block and its transpose can take 30 s to compile.
-                mirror = jnp.where(top == left, jnp.triu(block, 1).T, 0)
-                block = jnp.where(top == left, jnp.triu(block), block) + mirror
-                kernel = jax.lax.dynamic_update_slice(kernel, block.T, (left, top))
-            return jax.lax.dynamic_update_slice(kernel, block, (top, left))
-
-        return jax.tree.map(place, kernels, compute(top, left)), None
+        blocks = compute(top, left)
+        kernels = _placed(kernels, blocks, top, left)
+        if symmetric:
+            # The branch also keeps the transpose inside the cache, apart from the write.
+            flipped = jax.lax.cond(top == left, _mirrored, _transposed, blocks)
+            kernels = _placed(kernels, flipped, left, top)
+        return kernels, None
 
     empty = jnp.zeros(shape, dtype)
     return jax.lax.scan(fill, Kernels(empty, empty), jnp.array(corners, jnp.int32))[0]
+
+
+def _placed(kernels: Kernels, blocks: Kernels, *corner: Array) -> Kernels:
+    place = functools.partial(jax.lax.dynamic_update_slice, start_indices=corner)
+    return jax.tree.map(place, kernels, blocks)
+
+
+def _transposed(blocks: Kernels) -> Kernels:
+    return jax.tree.map(jnp.transpose, blocks)
+
+
+def _mirrored(blocks: Kernels) -> Kernels:
+    # As one `where` between a block and its transpose, this can take 30 s to compile.
+    return jax.tree.map(lambda block: jnp.triu(block) + jnp.triu(block, 1).T, blocks)
 
 
 def _input_gap(
