@@ -51,7 +51,7 @@ def _simple_sign(model: AbstractMachine, rows: np.ndarray, names: Sequence[str])
     ]
     if len(empty := np.argwhere(np.transpose(cells) == 0)):
         edge, cell = empty[0]
-        pair = f"{names[first[edge]]} and {names[second[edge]]}"
+        pair = " and ".join(names[int(ends[edge])] for ends in (first, second))
         return f"Units {pair} are never {cell // 2} and {cell % 2} together"
     return None
 

@@ -39,6 +39,7 @@ def boltzmann(
     else:
         reading: dict[str, Any] = {"spins": spins, "threshold": threshold, "decimal": decimal}
         data = read_binary(file, weights=weights, ignore=ignore or (), **reading)
+    rows: Any = pandas.DataFrame(data.rows, columns=list(data.names) or None)
     keys = jax.random.split(jax.random.key(seed))
     kind, visible = topic.RBM if restricted else topic.BoltzmannMachine, data.rows.shape[1]
     # Hidden units need a push away from symmetry, and large models a gentle one.
@@ -46,7 +47,7 @@ def boltzmann(
     with progress_bar("Fitting") as progress:
         report = topic.check_fit(
             kind.random(visible, hidden, scale=scale, key=keys[0]),
-            pandas.DataFrame(data.rows, columns=list(data.names) or None),
+            rows,
             method=method and method.lower(),
             weights=data.weights,
             steps=steps,
