@@ -78,6 +78,8 @@ _FAMILIES = {family.quantiles: family for family in (_NORMAL, _UNIFORM, _TRUNCAT
 
 # The chance that a draw from a usual law is given its measured variance instead.
 _MISSED = 1e-4
+# The chance that a bias or a gain of mean 0 is given its measured mean.
+_STRAY_MEAN = 1e-6
 
 _STOCK_WEIGHTED = (eqx.nn.Linear, eqx.nn.Conv, eqx.nn.ConvTranspose)
 _STOCK_NORMS = (eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.GroupNorm)
@@ -139,7 +141,7 @@ def law_of(values: AnyArray, declared: Law | None, *, role: Role, fan_in: int, f
     is_constant = _is_constant(summary, role, declared, rounding)
     draws.require_independent(values, summary)
     if role == "weights":
-        _require_mean_zero(summary, is_constant, fan_in)
+        _require_mean_zero(summary, is_constant, fan_in, declared)
 
     misfit = None if declared is None else _misfit(summary, declared, is_constant, rounding)
     if declared is not None and misfit is None:
@@ -174,19 +176,25 @@ def _mean_is_off(mean: Any, deviation: Any, size: int, chance: float) -> Any:
     return abs(mean) * math.sqrt(size - 1) > score * deviation
 
 
-def _moves_sums(mean: Any, deviation: Any, fan_in: int) -> Any:
-    """Whether the weights' mean shows in a sum over `fan_in` inputs of one sign."""
-    return abs(mean) * math.sqrt(fan_in) > deviation / 4
+def _mean_matters(mean: Any, deviation: Any, fan_in: int, declared: Law | None) -> Any:
+    """Whether the mean shows in a sum over `fan_in` inputs of one sign.
+
+    A few steps of Adam move it that far. A known layer reports that as a misfit, so its mean has to
+    show in single entries.
+    """
+    return abs(mean) * math.sqrt(fan_in if declared is None else 1) > deviation / 4
 
 
-def _require_mean_zero(summary: Summary, is_constant: bool, fan_in: int) -> None:
+def _require_mean_zero(
+    summary: Summary, is_constant: bool, fan_in: int, declared: Law | None
+) -> None:
     mean, deviation = summary.mean, summary.deviation
     if is_constant and mean != 0:
         raise InputError(f"has every entry equal to {mean:.3g}, where weights need mean 0")
     # As in a small adjacency matrix, which has too few entries for Student's test.
     is_one_sided = summary.size > 8 and deviation > 0 and 0 in (summary.least, summary.most)
     is_off = _mean_is_off(mean, deviation, summary.size, FALSE_ALARM)
-    if is_one_sided or (is_off and _moves_sums(mean, deviation, fan_in)):
+    if is_one_sided or (is_off and _mean_matters(mean, deviation, fan_in, declared)):
         raise InputError(
             f"has mean {mean:.3g} beside a standard deviation of {deviation:.3g}, where weights "
             "need mean 0"
@@ -201,6 +209,8 @@ def _misfit(summary: Summary, declared: Law, is_constant: bool, rounding: float)
         return f"an entry is {farthest:.6g}, not {declared.mean:.3g}"
     if is_constant:
         return f"every entry is {summary.mean:.3g}"
+    if _mean_is_off(summary.mean - declared.mean, summary.deviation, summary.size, FALSE_ALARM):
+        return f"its mean is {summary.mean:.3g}, not {declared.mean:.3g}"
     family = _FAMILIES[declared.quantiles]
     return _disagreement(summary, declared.mean, declared.variance, family, FALSE_ALARM, rounding)
 
@@ -302,13 +312,10 @@ def _measured_law(
 
 
 def _measured_mean(summary: Summary, role: Role) -> float:
-    if role != "weights":
-        for usual in (0.0, 1.0):
-            chance = _MISSED if usual else _MISSED**1.5
-            if not _mean_is_off(summary.mean - usual, summary.deviation, summary.size, chance):
-                return usual
-        return summary.mean
-    return 0.0
+    mean, deviation, size = summary.mean, summary.deviation, summary.size
+    if role == "weights" or not _mean_is_off(mean, deviation, size, _STRAY_MEAN):
+        return 0.0
+    return mean if _mean_is_off(mean - 1, deviation, size, _MISSED) else 1.0
 
 
 def _traced_law(
@@ -327,7 +334,7 @@ def _traced_law(
     shift, deviation = jnp.mean(values) - mean, jnp.std(values)
     variance = jnp.mean((values - mean) ** 2)
     is_off = _mean_is_off(shift, deviation, values.size, FALSE_ALARM)
-    is_off &= _moves_sums(shift, deviation, fan_in if role == "weights" else 1)
+    is_off &= _mean_matters(shift, deviation, fan_in if role == "weights" else 1, declared)
     poison = jnp.where(is_off | ~jnp.isfinite(variance), jnp.nan, 0.0)
     if declared is None or not is_random:
         return Law(mean, variance + poison, poison=poison)

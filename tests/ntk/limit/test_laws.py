@@ -130,7 +130,7 @@ PATTERNED = {
     "ramp": (np.linspace(-1, 1, 128), "smoothly"),
     "adjacency": (1.0 * (EDGES | EDGES.T), "transpose"),
     "cauchy": (normal(128, 128) / normal(128, 128, seed=1), "heavy"),
-    "mean": (normal(128, 128) + 0.1, "need mean 0"),
+    "mean": (normal(128, 128) + 0.3, "need mean 0"),
     "ones": (np.ones((4, 4)), "every entry equal to 1"),
 }
 
@@ -164,6 +164,13 @@ def test_orthogonal_and_lightly_trained_weights_have_a_law():
     law = found(trained, declared[0])
     assert law.variance == pytest.approx(np.mean(trained**2), rel=0.01)
     assert law.misfit.startswith("an entry has size")
+
+
+def test_a_small_mean_is_a_misfit_of_a_known_layer_and_refused_elsewhere():
+    drifted = normal(128, 128) + 0.1
+    assert found(drifted, Law(0.0, 1.0)).misfit == f"its mean is {drifted.mean():.3g}, not 0"
+    with pytest.raises(InputError, match="need mean 0"):
+        found(drifted)
 
 
 def test_small_arrays_compile_nothing_and_large_ones_agree_inside_jit(compilations, monkeypatch):
