@@ -102,6 +102,28 @@ class ConvJob(NamedTuple):
         return stax.serial(*stack)[1], parameters, x.transpose(0, 2, 3, 1)
 
 
+class TransformerJob(NamedTuple):
+    """See transformer.py. neural-tangents does not run it."""
+
+    width: int
+    blocks: int
+    tokens: int
+    examples: int = 64
+    outputs: int = 1
+    vocabulary: int = 0
+    stock_attention: bool = False
+
+    def build(self):
+        from transformer import Transformer
+
+        sizes = self.width, self.blocks, self.tokens, self.outputs, self.vocabulary
+        model = Transformer(*sizes, self.stock_attention, key=jax.random.key(0))
+        rng, shape = np.random.default_rng(0), (self.examples, self.tokens)
+        if self.vocabulary:
+            return model, jnp.asarray(rng.integers(self.vocabulary, size=shape))
+        return model, jnp.asarray(rng.standard_normal((*shape, self.width), np.float32))
+
+
 JOBS = {
     "small": Job(10, 64, 2, 3, 32),
     "main": Job(64, 512, 3, 10, 128),
@@ -110,6 +132,16 @@ JOBS = {
     "conv": ConvJob(8, 32, 1, 128),
     "conv-10": ConvJob(8, 32, 10, 128),
     "conv-large": ConvJob(20, 48, 1, 100),
+    "conv-wide": ConvJob(4, 256, 1, 64),
+    "transformer-8": TransformerJob(512, 2, 8),
+    "transformer-16": TransformerJob(512, 2, 16),
+    "transformer-4": TransformerJob(512, 2, 4),
+    "transformer-32": TransformerJob(512, 2, 32),
+    "transformer-128": TransformerJob(512, 2, 128),
+    "transformer-stock": TransformerJob(512, 2, 8, stock_attention=True),
+    "transformer-words": TransformerJob(384, 3, 12, 50, vocabulary=8000, stock_attention=True),
+    "transformer-outputs": TransformerJob(192, 2, 10, 40, outputs=5),
+    "transformer-narrow": TransformerJob(64, 2, 100, 100, vocabulary=100),
 }
 
 
@@ -135,6 +167,25 @@ def contract_jacobians(model, x):
     jacobians = jax.vmap(jax.jacrev(lambda model, row: model(row)), (None, 0))(model, x)
     flat = [leaf.reshape(len(x) * leaf.shape[1], -1) for leaf in jax.tree.leaves(jacobians)]
     return sum(leaf @ leaf.T for leaf in flat)
+
+
+def compare_transformer(name):
+    import equinox as eqx
+
+    from jaxcond.ntk import empirical
+
+    model, x = JOBS[name].build()
+    parameters, rest = eqx.partition(model, eqx.is_inexact_array)
+    plain = jax.jit(
+        lambda parameters, x: contract_jacobians(
+            jax.tree_util.Partial(lambda at, row: eqx.combine(at, rest)(row), parameters), x
+        )
+    )
+    ours, theirs = timed(lambda: empirical(model, x)), timed(lambda: plain(parameters, x), 3)
+    show(f"{name}: {JOBS[name]}", ours, {"plain Jacobian contraction": theirs})
+    expected = plain(parameters, x)
+    gap = np.abs(empirical(model, x) - expected).max() / np.abs(expected).max()
+    print(f"  largest difference between the kernels, over their largest entry: {gap:.1e}")
 
 
 def compare(name, peer, methods):
@@ -171,4 +222,7 @@ if __name__ == "__main__":
         print(json.dumps(time_peer(JOBS[arguments.job], arguments.methods)))
     else:
         for name in [arguments.job] if arguments.job else JOBS:
-            compare(name, arguments.peer, arguments.methods)
+            if isinstance(JOBS[name], TransformerJob):
+                compare_transformer(name)
+            else:
+                compare(name, arguments.peer, arguments.methods)

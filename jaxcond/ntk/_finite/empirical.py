@@ -2,8 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,17 +11,25 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..._device.memory import device_bytes, require_memory
 from ..._device.precision import full_products
 from ..._device.sharding import on_all_devices, spread
-from ..._device.tiles import by_device, even_size
+from ..._device.tiles import by_device
 from ..._errors import InputError
 from ..._input.validation import count, one_of
 from ..._network.inputs import InputTable, checked_inputs
 from ..._network.network import Apply, Form, Network, flatten_network
-from .structure import Factor, Structure
+from .contraction import contract
+from .structure import Factors, Structure
+from .tiling import Tiling, assemble, assemble_tiles, block_tile, odd_tile
 
 # The share of the device's memory that a tile's factors may take, and its products as well.
 _MEMORY_SHARE = 1 / 32
+# The share that the factors of all examples may take, so that none is computed twice.
+_KEPT_SHARE = 1 / 8
 # What a CPU differentiates at once in a convolutional network, whose patches outgrow the cache.
 _CPU_CHUNK_BYTES = 4 * 2**20
+# The same in any other network that has positions.
+_CPU_SEQUENCE_CHUNK_BYTES = 96 * 2**20
+# A large weight is read once for each chunk, which only so many positions make worthwhile.
+_CPU_CHUNK_POSITIONS = 512
 
 
 def empirical(
@@ -41,7 +47,9 @@ def empirical(
 
     A weight used once per example, on a vector, contributes (Gram of its inputs) ⊙ (Gram of its
     output cotangents), and no Jacobian is formed (Novak, Sohl-Dickstein and Schoenholz 2022, "Fast
-    finite width neural tangent kernel"). Other parameters are differentiated a tile at a time.
+    finite width neural tangent kernel"). A weight applied at many positions, as in a transformer, a
+    convolution or an embedding, contributes the sum of those products over pairs of positions, or
+    its Jacobian if that costs less. Other parameters are differentiated a tile at a time.
 
     Args:
         model: maps one example to O numbers, in an array of any shape. Each floating array in it
@@ -104,12 +112,19 @@ def kernel_of(
         structure = Structure(network, jax.ShapeDtypeStruct(x1.shape[1:], dtype))
         rows = structure.outputs if outputs == "full" else 1
         tile, factors_fit = _plan(structure, len(x1), len(x2), rows, symmetric, tile)
+        factors = functools.partial(_factors, structure)
+        block_of = functools.partial(contract, rows=rows, tile=block_tile(rows))
+        if factors_fit:
+            left = factors(x1)
+            return assemble_tiles(block_of, left, left if symmetric else factors(x2), tile, rows)
 
-        def tiling(x: Array) -> _Tiling:
-            return _Tiling.of(functools.partial(_factors, structure), x, tile, factors_fit)
+        def tiling(x: Array) -> Tiling:
+            if len(x) <= tile:
+                return Tiling.of(factors(x), tile)
+            return Tiling.of(x, tile, prepare=factors)
 
         left = tiling(x1)
-        return _assemble(left, left if symmetric else tiling(x2), rows, structure.dtype)
+        return assemble(block_of, left, left if symmetric else tiling(x2), rows, structure.dtype)
 
 
 def _plan(
@@ -123,122 +138,52 @@ def _plan(
         f"A kernel of {n1 * rows:,} × {n2 * rows:,} entries",
         "Use fewer examples" + (', or `outputs="mean"`.' if rows > 1 else "."),
     )
-    example_bytes = structure.numbers_per_example() * itemsize
+    factor_bytes = structure.numbers_in_factors() * itemsize
     pair_bytes = structure.numbers_per_pair(rows) * itemsize
     budget = int(_MEMORY_SHARE * device_bytes())
     total = n1 if symmetric else n1 + n2
-    factors_fit = tile is None and total * example_bytes <= budget
+    room = max(budget, _KEPT_SHARE * (device_bytes() - kernel_bytes))
+    factors_fit = tile is None and total * factor_bytes <= room
     if tile is None:
-        tile = min(budget // (2 * example_bytes), math.isqrt(budget // pair_bytes))
-        if factors_fit:
-            block_rows = by_device(cpu=320, accelerator=8192)
-            tile = min(math.isqrt(budget // pair_bytes), block_rows // rows)
-        tile = max(tile, 1)
-        if symmetric:
-            # With an odd number of tiles, `_assemble` computes no block twice.
-            tile = math.ceil(n1 / (math.ceil(n1 / tile) | 1))
+        tile = max(math.isqrt(budget // pair_bytes), 1)
+        if not factors_fit:
+            tile = max(min(tile, budget // (2 * factor_bytes)), 1)
+            tile = odd_tile(n1, tile) if symmetric else tile
+        elif not structure.repeated:
+            # Sums over positions choose their own blocks, within tiles as large as memory allows.
+            tile = min(tile, block_tile(rows))
     size1, size2 = min(tile, n1), min(tile, n2)
     held = total if factors_fit else min(size1 + size2, total)
+    passes_bytes = min(held, _chunk(structure)) * structure.numbers_per_example() * itemsize
     require_memory(
-        kernel_bytes + held * example_bytes + size1 * size2 * pair_bytes,
+        kernel_bytes + held * factor_bytes + passes_bytes + size1 * size2 * pair_bytes,
         f"The kernel, with the derivatives of {held:,} examples at a time,",
         "Use a smaller `tile` or fewer examples, or select fewer parameters with `trainable`.",
     )
     return tile, factors_fit
 
 
-def _factors(structure: Structure, x: Array) -> list[Factor]:
-    factors = jax.vmap(structure.factors)
+def _chunk(structure: Structure) -> int:
+    """How many examples go through the forward and backward passes together."""
     example_bytes = structure.numbers_per_example() * structure.dtype.itemsize
-    chunk = by_device(cpu=_CPU_CHUNK_BYTES // example_bytes, accelerator=len(x))
-    if chunk >= len(x) or not structure.has_convolutions:
-        return factors(x)
-    chunks = _Tiling.of(factors, x, chunk, keep=False)
+    fitting = max(int(_MEMORY_SHARE * device_bytes()) // example_bytes, 1)
+    if not (structure.has_convolutions or structure.has_positions):
+        return fitting
+    cache_bytes = _CPU_CHUNK_BYTES if structure.has_convolutions else _CPU_SEQUENCE_CHUNK_BYTES
+    cached = max(cache_bytes // example_bytes, structure.examples_for(_CPU_CHUNK_POSITIONS))
+    return by_device(cpu=min(cached, fitting), accelerator=fitting)
 
-    def fill(whole: list[Factor], index: Array) -> tuple[list[Factor], None]:
+
+def _factors(structure: Structure, x: Array) -> Factors:
+    factors = jax.vmap(structure.factors)
+    chunks = Tiling.of(x, _chunk(structure), prepare=lambda part: factors(spread(part)))
+    if chunks.tiles == 1:
+        return chunks.tile_from(0)
+
+    def fill(whole: Factors, index: Array) -> tuple[Factors, None]:
         start = chunks.start(index)
         place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(place, whole, chunks.factors_from(start)), None
+        return jax.tree.map(place, whole, chunks.tile_from(start)), None
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(factors, x))
-    return jax.lax.scan(fill, empty, jnp.arange(chunks.tiles))[0]
-
-
-class _Tiling(NamedTuple):
-    """Equal tiles of examples. The last overlaps its neighbour: padding could give NaN."""
-
-    examples: int
-    tiles: int
-    size: int
-    factors_from: Callable[[ArrayLike], list[Factor]]
-
-    @staticmethod
-    def of(factors: Callable[[Array], list[Factor]], x: Array, tile: int, keep: bool) -> "_Tiling":
-        size = even_size(len(x), tile)
-        tiles = math.ceil(len(x) / size)
-        keep = keep or tiles == 1
-        source = factors(spread(x)) if keep else x
-
-        def factors_from(start: ArrayLike) -> list[Factor]:
-            part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), source)
-            return part if keep else factors(spread(part))
-
-        return _Tiling(len(x), tiles, size, factors_from)
-
-    def start(self, index: ArrayLike) -> Array:
-        return jnp.minimum(index * self.size, self.examples - self.size)
-
-
-def _assemble(left: _Tiling, right: _Tiling, rows: int, dtype: jnp.dtype) -> Array:
-    symmetric = left is right
-    if left.tiles == right.tiles == 1:
-        return kernel_block(left.factors_from(0), right.factors_from(0), rows)
-
-    # The checkpoints keep a gradient of the kernel from storing every tile's factors.
-    @jax.checkpoint
-    def fill_row(kernel: Array, index: Array) -> tuple[Array, None]:
-        start = left.start(index)
-        factors = left.factors_from(start)
-
-        @jax.checkpoint
-        def fill_block(kernel: Array, offset: Array) -> tuple[Array, None]:
-            other = right.start((index + offset) % right.tiles)
-            block = kernel_block(factors, right.factors_from(other), rows)
-            corner = start * rows, other * rows
-            if symmetric:
-                kernel = jax.lax.dynamic_update_slice(kernel, block.T, corner[::-1])
-            return jax.lax.dynamic_update_slice(kernel, block, corner), None
-
-        # Going half way round from each tile meets every pair, in a loop of fixed length.
-        offsets = right.tiles // 2 + 1 if symmetric else right.tiles
-        return jax.lax.scan(fill_block, kernel, jnp.arange(offsets))
-
-    empty = jnp.zeros((left.examples * rows, right.examples * rows), dtype)
-    return jax.lax.scan(fill_row, empty, jnp.arange(left.tiles))[0]
-
-
-def kernel_block(left: list[Factor], right: list[Factor], rows: int) -> Array:
-    """The kernel between two batches of factors, with `rows` rows for each example."""
-    first, *others = (_contribution(*pair, rows) for pair in zip(spread(left), right, strict=True))
-    return sum(others, first)
-
-
-def _contribution(left: Factor, right: Factor, rows: int) -> Array:
-    """The kernel of one factor's parameters. With one row an example, its mean over outputs."""
-    n1, outputs, size = left.cotangents.shape
-    n2, summed = len(right.cotangents), outputs // rows
-    a1, a2 = (jnp.concatenate(list(side.inputs.values()), axis=-1) for side in (left, right))
-    if a1.ndim == 3:
-        grams = jnp.einsum("ick,jck->ijc", a1, a2)
-        if rows == 1:
-            shares = jnp.einsum("ioc,joc->ijc", left.cotangents, right.cotangents)
-            return jnp.sum(grams * shares, axis=2) / outputs
-        weighted = grams[:, :, None] * right.cotangents[None]
-        product = jnp.einsum("ioc,ijpc->iojp", left.cotangents, weighted)
-        return product.reshape(n1 * rows, n2 * rows)
-    g1, g2 = (
-        side.cotangents.reshape(n * rows, summed * size) for side, n in ((left, n1), (right, n2))
-    )
-    inputs = jnp.repeat(jnp.inner(a1, a2) / summed, rows, axis=1)
-    product = jnp.inner(g1, g2).reshape(n1, rows, n2 * rows) * inputs[:, None, :]
-    return product.reshape(n1 * rows, n2 * rows)
+    return jax.lax.scan(jax.checkpoint(fill), empty, jnp.arange(chunks.tiles))[0]

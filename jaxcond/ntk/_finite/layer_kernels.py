@@ -8,8 +8,9 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..._device.precision import full_products
 from ..._network.network import Network
 from ..._network.parameters import is_nnx
-from .empirical import kernel_block
-from .structure import Factor, Structure
+from .contraction import contract
+from .position_sums import PositionFactor
+from .structure import Factor, Factors, Structure
 
 _FACTOR_BYTES = 500_000_000
 
@@ -43,13 +44,20 @@ def _kernels(network: Network, x: ArrayLike) -> list[Array]:
         fitting = _FACTOR_BYTES // (structure.numbers_per_example() * structure.dtype.itemsize)
         factors = jax.vmap(structure.factors)(x[: max(fitting, 1)])
         parts = [_restrict(factors, leaves) for leaves in layers_of(network.parameters).values()]
-        return [kernel_block(part, part, rows=1) for part in parts]
+        return [contract(part, part, rows=1) for part in parts]
 
 
-def _restrict(factors: list[Factor], leaves: list[int]) -> list[Factor]:
-    # Layers whose outputs are added share a factor.
-    return [
-        Factor(cotangents, kept)
-        for cotangents, inputs in factors
-        if (kept := {index: inputs[index] for index in leaves if index in inputs})
+def _restrict(factors: Factors, leaves: list[int]) -> Factors:
+    def own(arrays: dict[int, Array]) -> dict[int, Array]:
+        return {index: arrays[index] for index in leaves if index in arrays}
+
+    # Layers whose outputs are added share a factor, and so do layers that read the same positions.
+    single = [Factor(factor.cotangents, own(factor.inputs)) for factor in factors.single]
+    repeated = [
+        PositionFactor(factor.inputs, own(factor.cotangents), factor.input_size)
+        for factor in factors.repeated
     ]
+    return Factors(
+        [factor for factor in single if factor.inputs],
+        [factor for factor in repeated if factor.cotangents],
+    )

@@ -5,12 +5,15 @@ number, added to something, or (at most once) contracted with a vector. Where th
 z, the parameter's Jacobian is ∂f/∂z ⊗ a up to order and sign, with a the product of those numbers
 and that vector. A layer's weight and bias end at the same z, and share its cotangents. A parameter
 that cannot be followed ends at itself with a = 1, so the general case is the same formula.
+
+A weight that ends in a step which applies it at many positions has a sum of such products. They
+are kept apart where that takes less memory than their sum.
 """
 
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
 import jax
@@ -28,6 +31,8 @@ from ..._jaxpr.convolution import (
 from ..._jaxpr.program import Program, Slot, Step
 from ..._network.network import Network
 from .channels import pooled_channels
+from .position_sums import PositionFactor
+from .positions import Site, site_of
 
 # Where the size is unchanged, these keep every inner product of perturbations.
 _ISOMETRIES = (
@@ -41,6 +46,8 @@ _ISOMETRIES = (
     "sub",
     "transpose",
 )
+# The Jacobian of fewer weights than this takes less time than the loops that would avoid it.
+_FEW_WEIGHTS = 1024
 
 
 class Route(NamedTuple):
@@ -81,6 +88,21 @@ class _Pooled(NamedTuple):
     end: Slot
 
 
+class _Repeated(NamedTuple):
+    """A weight that is applied at many positions."""
+
+    leaf: int
+    route: Route
+    site: Site
+
+
+class Factors(NamedTuple):
+    """The Jacobians of all parameters."""
+
+    single: list[Factor]
+    repeated: list[PositionFactor]
+
+
 @final
 class Structure:
     """A network's Jacobian at examples shaped like `example`."""
@@ -97,16 +119,22 @@ class Structure:
         self.outputs = program.output.size
         self.routes: dict[Slot, dict[int, Route]] = {}
         self._pooled: list[_Pooled] = []
+        self.repeated: dict[Hashable, list[_Repeated]] = {}
         self._filter_axes: dict[Slot, tuple[int, ...]] = {}
+        self.has_positions = False
         for index, parameter in enumerate(program.arguments[1:]):
             route = _follow(parameter, readers)
-            pooled = None
-            if step := _convolution_by(route, readers):
+            step, pooled = _only_reader(route, readers), None
+            site = site_of(route.end, step) if step else None
+            self.has_positions |= site is not None and not site.is_lookup
+            if step and is_convolution(step) and step.inputs[1] is route.end:
                 self._filter_axes[route.end] = filter_axes(step)
                 start, axis = step.outputs[0], channel_axis(step)
                 if self.outputs > 1 and start.aval.shape[axis] > 1:
                     pooled = pooled_channels(start, axis, program.steps, readers)
-            if pooled is None:
+            if site and _is_worth_keeping_apart(site, self.outputs, pooled is not None):
+                self.repeated.setdefault(site.source, []).append(_Repeated(index, route, site))
+            elif pooled is None:
                 self.routes.setdefault(route.end, {})[index] = route
             else:
                 self._pooled.append(_Pooled(index, route, pooled))
@@ -114,29 +142,60 @@ class Structure:
         # Sums over parameters overflow or stall in half precision.
         self.dtype = working_dtype(program.output.aval.dtype, *self._leaves)
 
-    def factors(self, example: Array) -> list[Factor]:
+    def factors(self, example: Array) -> Factors:
         ends = list(dict.fromkeys([*self.routes, *(pooled.end for pooled in self._pooled)]))
+        nudged = list(dict.fromkeys([*ends, *(site.output for site in self._sites())]))
 
-        def run(nudges: list[Array]) -> tuple[Array, list[dict[int, Array]]]:
-            values = self._run(example, dict(zip(ends, nudges, strict=True)))
+        def run(nudges: list[Array]) -> tuple[Array, tuple]:
+            values = self._run(example, dict(zip(nudged, nudges, strict=True)))
             inputs = [
                 {index: route.input(values, self.dtype) for index, route in routes.items()}
                 for routes in self.routes.values()
             ]
-            return jnp.ravel(values[self._program.output]), inputs
+            at_sites = [self._site_inputs(weights, values) for weights in self.repeated.values()]
+            return jnp.ravel(values[self._program.output]), (inputs, at_sites)
 
-        jacobians, inputs = jax.jacrev(run, has_aux=True)([_zeros(end) for end in ends])
+        derivatives, (inputs, at_sites) = jax.jacrev(run, has_aux=True)(list(map(_zeros, nudged)))
+        jacobians = dict(zip(nudged, derivatives, strict=True))
         cotangents = {
-            end: jax.vmap(functools.partial(self._flatten, end))(jacobian)
-            for end, jacobian in zip(ends, jacobians, strict=True)
+            end: jax.vmap(functools.partial(self._flatten, end))(jacobians[end]) for end in ends
         }
-        return [
+        single = [
             *(Factor(cotangents[end], a) for end, a in zip(self.routes, inputs, strict=True)),
             *(
                 Factor(cotangents[pooled.end], {pooled.leaf: self._rows(example, pooled)})
                 for pooled in self._pooled
             ),
         ]
+        repeated = [
+            self._position_factor(weights, *found, jacobians)
+            for weights, found in zip(self.repeated.values(), at_sites, strict=True)
+        ]
+        return Factors(single, repeated)
+
+    def _sites(self) -> list[Site]:
+        return [weight.site for weights in self.repeated.values() for weight in weights]
+
+    def _site_inputs(
+        self, weights: list[_Repeated], values: Mapping[Slot, Any]
+    ) -> tuple[Array, list[Array]]:
+        """The inputs that these weights share, and the number by which each weight is scaled."""
+        site = weights[0].site
+        inputs = site.inputs(values) if site.is_lookup else site.inputs(values).astype(self.dtype)
+        return inputs, [weight.route.input(values, self.dtype)[0] for weight in weights]
+
+    def _position_factor(
+        self,
+        weights: list[_Repeated],
+        inputs: Array,
+        scales: list[Array],
+        jacobians: Mapping[Slot, Array],
+    ) -> PositionFactor:
+        cotangents = {
+            leaf: scale * jax.vmap(site.by_position)(jacobians[site.output]).astype(self.dtype)
+            for (leaf, _, site), scale in zip(weights, scales, strict=True)
+        }
+        return PositionFactor(inputs, cotangents, weights[0].site.input_size)
 
     def _run(self, example: Array, nudges: Mapping[Slot, Array]) -> dict[Slot, Any]:
         return self._program.run(
@@ -161,37 +220,60 @@ class Structure:
         gradient, scale = jax.grad(total, has_aux=True)(_zeros(route.end))
         return (self._flatten(route.end, gradient) * scale).reshape(end.size, -1)
 
+    def examples_for(self, positions: int) -> int:
+        """How many examples apply the largest repeated matrix at so many positions, if any."""
+        products = [site for site in self._sites() if not site.is_lookup]
+        largest = max(products, key=lambda site: site.input_size * site.units, default=None)
+        return 1 if largest is None else math.ceil(positions / largest.positions)
+
     def numbers_per_pair(self, rows: int) -> int:
         """An estimate of the memory a block of the kernel needs, with `rows` rows an example."""
         channels = sum(pooled.end.size for pooled in self._pooled)
-        return (len(self.routes) + 1) * rows**2 + channels * (rows + 1)
+        kernels = len(self.routes) + len(self._sites()) + 1
+        return kernels * rows**2 + channels * (rows + 1)
 
-    def numbers_per_example(self) -> int:
-        """An estimate of the memory `factors` needs: its result and both passes."""
+    def numbers_in_factors(self) -> int:
+        """The size of the result of `factors`."""
         result = sum(
             self.outputs * end.size + sum(route.input_size for route in routes.values())
             for end, routes in self.routes.items()
         )
         result += sum(self.outputs * end.size + route.end.size for _, route, end in self._pooled)
+        result += sum(self.outputs * site.output.size for site in self._sites())
+        return result + sum(weights[0].site.input_numbers for weights in self.repeated.values())
+
+    def numbers_per_example(self) -> int:
+        """An estimate of the memory `factors` needs: its result and both passes."""
         varying = {self._program.arguments[0], *self.routes}
+        varying.update(site.output for site in self._sites())
         forward = widest = 0
         for step in self._program.steps:
             if not varying.isdisjoint(step.inputs):
                 varying.update(step.outputs)
                 forward += step.footprint + (patch_numbers(step) if is_convolution(step) else 0)
                 widest = max([widest, *(slot.size for slot in step.outputs)])
-        return result + forward + 2 * self.outputs * widest
+        return self.numbers_in_factors() + forward + 2 * self.outputs * widest
 
 
 def _zeros(slot: Slot) -> Array:
     return jnp.zeros(slot.aval.shape, slot.aval.dtype)
 
 
-def _convolution_by(route: Route, readers: Mapping[Slot, Sequence[Step | None]]) -> Step | None:
-    """The convolution that has the route's end for its filters, if nothing else reads them."""
+def _only_reader(route: Route, readers: Mapping[Slot, Sequence[Step | None]]) -> Step | None:
+    """The one step that reads the route's end, if that still has the size of the parameter."""
     steps = readers[route.end]
-    step = steps[0] if len(steps) == 1 and route.input_size == 1 else None
-    return step if step and is_convolution(step) and step.inputs[1] is route.end else None
+    return steps[0] if len(steps) == 1 and route.input_size == 1 else None
+
+
+def _is_worth_keeping_apart(site: Site, outputs: int, is_pooled: bool) -> bool:
+    """Whether the inputs and cotangents at each position are better to have than the Jacobian."""
+    weights = site.input_size * site.units
+    if weights < _FEW_WEIGHTS:
+        return False
+    if is_pooled:
+        # The outputs would share one Jacobian, so only a sum over pairs of positions can gain.
+        return site.positions**2 * (site.input_size + outputs**2 * site.units) < weights
+    return site.input_numbers + outputs * site.output.size < outputs * weights
 
 
 def _follow(parameter: Slot, readers: Mapping[Slot, Sequence[Step | None]]) -> Route:
