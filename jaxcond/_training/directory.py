@@ -91,8 +91,11 @@ class Directory:
         if part := first_difference(stored, current):
             raise Mismatch(_MEANINGS.get(part, "another model"))
 
+    def signature(self, width: int) -> dict[str, Any]:
+        return self._read(f"width-{width}.json")
+
     def require_model(self, width: int, signature: dict[str, Any]) -> None:
-        self._require_same(self._read(f"width-{width}.json"), signature)
+        self._require_same(self.signature(width), signature)
 
     def claim(self, settings: dict[str, Any], anchor: Anchor) -> None:
         """Begins the directory, unless a sweep has, whose settings must then be the same."""

@@ -54,7 +54,8 @@ def test_a_users_model(command, tmp_path, monkeypatch, name):
         "def make(width, key):\n"
         "    return eqx.nn.MLP(6, 1, width, 1, activation=eqx.nn.PReLU(), key=key)\n"
     )
-    assert "linearisation" in command(f"ntk --model {name} {QUICK} --json").report["claim"]
+    line = f"ntk --model {name} {QUICK} --against linearized --json"
+    assert "linearisation" in command(line).report["claim"]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import numpy as np
 from ..._stats.estimate import typical
 from ...report import Condition
 from .._predictors.references import REFERENCES
+from .reference_error import reference_margins
 from .results import CheckDetails
 from .run import is_nonlinear, linearity_threshold
 
-CAUSES = ("true_derivative", "stable_step", "precision")
+CAUSES = ("true_derivative", "stable_step", "precision", "has_limit")
 
 # A gap counts as real once it is this many times the estimate of rounding.
 ROUNDING_MARGIN = 3
@@ -19,6 +20,8 @@ ROUNDING_MARGIN = 3
 _RUNAWAY = 100
 # A run at the edge of stability hovers about its limit, so this share of it counts as reaching it.
 _EDGE = 0.98
+# The conditions take a sampled reference's error at the upper end of its 95% interval.
+_REFERENCE_TAIL = 0.025
 
 # For each term of the budget: its condition, and what a small and a large size mean.
 TERMS = {
@@ -112,6 +115,23 @@ def typical_error(runs: Sequence[CheckDetails]) -> float | None:
     return None if math.isnan(error) else error
 
 
+def _reference_margin(runs: Sequence[CheckDetails]) -> float:
+    return sum(reference_margins(runs, _REFERENCE_TAIL))
+
+
+def _sampled_kernel(runs: Sequence[CheckDetails], tolerance: float) -> Condition:
+    error = typical_error(runs)
+    if error is None or math.isinf(error):
+        return Condition.undecided("There is no finite gap to measure its error against.")
+    return Condition.at_most(
+        _reference_margin(runs),
+        max(tolerance / 2, error - tolerance),
+        holds="The sampled kernel's own error is small beside the tolerance, or beside the gap.",
+        fails="The sampled kernel's own error limits the comparison. Add a wider width, for which "
+        'wider networks are sampled, or use `against="linearized"`.',
+    )
+
+
 def conditions_of(
     runs: Sequence[CheckDetails], tolerance: float, other_limit: str | None
 ) -> dict[str, Condition]:
@@ -124,11 +144,13 @@ def conditions_of(
         return max(map(measure, runs), key=lambda item: (item.holds is False, item.value or 0))
 
     rounding = worst(lambda run: precision(run, tolerance))
+    is_sampled = runs[0].against == "sampled"
     return {
         "linear_optimizer": worst(_linear_optimizer),
         "true_derivative": worst(lambda run: _true_derivative(run, tolerance)),
         "stable_step": worst(_stable_step),
         "precision": rounding,
+        **({"sampled_kernel": _sampled_kernel(runs, tolerance)} if is_sampled else {}),
         **_budget(runs, rounding.value or 0, tolerance, other_limit),
     }
 
@@ -149,6 +171,13 @@ def _budget(
         elif term == "initial_kernel" and run.against == "given_kernel":
             small = "The network's own kernel starts close to the given one."
             large = "The network's own kernel differs from the given one from the start."
+        elif term == "initial_kernel" and run.against == "sampled":
+            small = "The network's own kernel starts close to the sampled one."
+            large = (
+                "The network's own kernel differs from the sampled one from the start. Where there "
+                "is a limit, this falls as width^−½: widen the network, or use "
+                '`against="linearized"`.'
+            )
         elif term == "initial_kernel" and run.uniform_inputs:
             large += (
                 f" Equinox's uniform weights, on only {run.uniform_inputs} input(s), also leave a "
@@ -163,6 +192,8 @@ def _budget(
             holds, message = None, "Rounding could account for this term."
         elif term == "kernel_drift" and not holds and _has_stayed(runs, size, tolerance):
             holds, message = None, "The kernel changed too little to account for this term."
+        elif term == "initial_kernel" and not holds and size < _reference_margin(runs):
+            holds, message = None, "The sampled kernel's own error could account for this term."
         conditions[name] = Condition(holds, size, tolerance, "assumption", message)
     return conditions
 

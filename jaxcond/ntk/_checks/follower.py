@@ -16,6 +16,7 @@ from .._predictors.references import REFERENCES
 from .outcome import directions
 from .output_groups import OutputGroups
 from .problem import Problem
+from .reference_error import ReferenceFollower
 from .results import Comparison
 from .rounding import other_gaps
 from .scores import scores_of
@@ -38,6 +39,7 @@ class Follower:
             problem.task, problem.kernels, problem.start, plan
         )
         self._states = {term: each.start() for term, each in self._predictors.items()}
+        self._sampled = problem.kernels.sampled and ReferenceFollower(problem, plan, self._groups)
         self._recorder = Recorder(log_spaced(plan.steps))
         self.diverged_at: int | None = None
 
@@ -49,11 +51,10 @@ class Follower:
             self._states[term], movement = predictor.step(self._states[term], stretch)
             movements.append(movement)
         real = outputs.astype(np.float64) - self._problem.start.rows[None]
-        records = {
-            "outputs": outputs,
-            "predicted": movements[0],
-            "sizes": self._sizes([*movements, real]),
-        }
+        sizes = self._sizes([*movements, real])
+        if self._sampled:
+            sizes |= self._sampled.sizes(stretch, movements[0])
+        records = {"outputs": outputs, "predicted": movements[0], "sizes": sizes}
         self._recorder.add(stretch.steps, records)
         if not (is_finite := np.isfinite(real).all(axis=1)).all():
             self.diverged_at = int(stretch.steps[np.argmin(is_finite)])
@@ -125,6 +126,8 @@ class Follower:
             "error": worst["error"],
             "test_error": float(shares(maxima["error"])[1]) if has_tests else None,
             "finite_width": worst["finite_width"],
+            "sampling_error": worst.get("sampling_error"),
+            "width_bias": worst.get("width_bias"),
             "budget": {term: worst[term] for term in terms},
             "gaps": {name: shares(sizes[name]).max(axis=1) for name in ("error", *terms)},
             "rounding": float(shares(rounding).max()),

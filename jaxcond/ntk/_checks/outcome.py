@@ -44,6 +44,9 @@ def kernel_facts(problem: Problem, parameters: PyTree | None) -> KernelFacts:
         off_law=off_law(network.model()) if problem.has_infinite_width else None,
         uniform_inputs=few_uniform_inputs(network.model()) if problem.has_infinite_width else None,
         kernel_ratio=kernels.ratio,
+        sampled_width=kernels.sampled and kernels.sampled.width,
+        sampled_networks=kernels.sampled and kernels.sampled.networks,
+        kernel_grows=kernels.sampled and kernels.sampled.narrower is None,
     )
 
 

@@ -7,11 +7,11 @@ from ..._device.precision import on_device
 from ..._network.start import Start
 from ..._network.task import Task
 from ..._training.optimizers import Optimizer
-from .._dynamics.frozen import FrozenKernel
 from .._dynamics.given import given_kernel
 from .._dynamics.kernels import NetworkKernels, limit_kernel, own_kernel
 from .._dynamics.plan import Plan
-from .._predictors.references import NOT_LINEAR, REFERENCES, choose_reference
+from .._dynamics.sampled import Sampling
+from .._predictors.references import NOT_LINEAR, choose_reference
 
 
 @final
@@ -32,16 +32,25 @@ class Problem:
 
     @staticmethod
     def of(
-        task: Task, requested: Any, no_formula: str | None = None, limit: FrozenKernel | None = None
+        task: Task, requested: Any, no_formula: str | None = None, sampling: Sampling | None = None
     ) -> "Problem":
-        """Pass the `limit` of a network like this one, and it is not computed again."""
-        against, no_rule = choose_reference(requested, task, no_formula)
-        start = Start.of(task)
-        if limit is None and REFERENCES[against].needs_limit:
-            is_given = against == "given_kernel"
-            limit = given_kernel(requested, task, start) if is_given else limit_kernel(task, start)
-        kernels = NetworkKernels(own_kernel(task, start), limit)
+        against, no_rule = choose_reference(requested, task, no_formula, sampling)
+        start, limit, sampled = Start.of(task), None, None
+        if against == "infinite_width":
+            limit = limit_kernel(task, start)
+        elif against == "given_kernel":
+            limit = given_kernel(requested, task, start)
+        elif against == "sampled" and sampling is not None:
+            sampled = sampling.reference()
+            limit = sampled.mean
+        kernels = NetworkKernels(own_kernel(task, start), limit, sampled)
         return Problem(task, start, kernels, requested, against, no_rule, no_formula)
+
+    def with_task(self, task: Task) -> "Problem":
+        """For another network that has the same reference, which is not computed again."""
+        start = Start.of(task)
+        kernels = dataclasses.replace(self.kernels, own=own_kernel(task, start))
+        return dataclasses.replace(self, task=task, start=start, kernels=kernels)
 
     @property
     def has_infinite_width(self) -> bool:
@@ -54,7 +63,7 @@ class Problem:
     def without_formula(self) -> "Problem":
         """For an optimizer that a run has shown not to be linear."""
         against, no_rule = choose_reference(self.requested, self.task, NOT_LINEAR)
-        kernels = NetworkKernels(self.kernels.own, None)
+        kernels, no_rule = NetworkKernels(self.kernels.own, None), no_rule or self.no_rule
         return Problem(self.task, self.start, kernels, self.requested, against, no_rule, NOT_LINEAR)
 
     def with_output_scale(self, scale: float) -> "Problem":

@@ -66,6 +66,9 @@ class KernelFacts:
     off_law: str | None
     uniform_inputs: int | None
     kernel_ratio: float | None = None
+    sampled_width: int | None = None
+    sampled_networks: int | None = None
+    kernel_grows: bool | None = None
 
 
 @final
@@ -84,6 +87,8 @@ class Comparison:
     finite_width: float | None = None
     gaps: dict[str, Float[np.ndarray, " stored"]] = dataclasses.field(default_factory=dict)
     rounding: float | None = None
+    sampling_error: float | None = None
+    width_bias: float | None = None
     derivative_error: float | None = None
     directions: Directions | None = None
 
@@ -122,6 +127,8 @@ class CheckDetails(AbstractDetails):
       `condition_number`, it is `None` for a kernel too large to diagonalise.
     - `kernel_ratio`: the size of the network's own kernel, over that of the infinite-width one.
     - `no_rule` and `off_law`: why the model has no limit, or its weights are not a fresh draw.
+    - `sampled_networks` and `sampled_width`: those of which a sampled reference is the mean.
+      `kernel_grows` says that the kernel's size changes with the width, which is then the run's.
     - `uniform_inputs`: the fan-in of a stock first layer, if too small for a Gaussian output.
 
     `comparison` is the run `against` its prediction. Sizes are shares of the predicted `movement`,
@@ -135,6 +142,8 @@ class CheckDetails(AbstractDetails):
     - `output_groups`: into how many groups of like size the outputs fall. Each is judged on its
       own movement, and the worst counts.
     - `rounding`: the size of the gap that rounding alone could make.
+    - `sampling_error` and `width_bias`: the standard error of a sampled reference's prediction,
+      and its distance from that of infinitely wide networks.
     - `derivative_error`: the share by which the model's derivative misses the slope of its values.
     - `directions`: the residual that remains along the kernel's main eigen-directions.
     """

@@ -1,9 +1,9 @@
 """A report's verdict and its sentences, from what the runs showed."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ...report import AbstractDetails, Report, Verdict
+from ...report import AbstractDetails, Condition, Report, Verdict
 from .._predictors.references import REFERENCES
 from .conditions import CAUSES, ROUNDING_MARGIN, conditions_of, precision, typical_error
 from .results import CheckDetails
@@ -18,8 +18,12 @@ def report_on(
     details: AbstractDetails,
     notes: Iterable[str],
     other_limit: str | None = None,
+    of_study: Mapping[str, Condition] | None = None,
 ) -> Report:
-    """`runs` differ only in their seeds. `other_limit` is as in `conditions_of`."""
+    """`runs` differ only in their seeds. `other_limit` is as in `conditions_of`.
+
+    `of_study` has the conditions that no single width shows.
+    """
     return Report.of(
         topic="ntk",
         compared=f"the real run against {REFERENCES[runs[0].against].name}",
@@ -28,7 +32,7 @@ def report_on(
         reason=reason,
         error=typical_error(runs),
         tolerance=tolerance,
-        conditions=conditions_of(runs, tolerance, other_limit),
+        conditions={**conditions_of(runs, tolerance, other_limit), **(of_study or {})},
         details=details,
         dtype=runs[0].dtype,
         causes=CAUSES,
@@ -68,9 +72,20 @@ def judge(run: CheckDetails, tolerance: float) -> tuple[Verdict, str]:
     return ("holds" if run.error <= tolerance else "breaks"), f"{gap}."
 
 
+def _on_sampling(run: CheckDetails) -> str:
+    sampled = (
+        f"The reference is the mean kernel of {run.sampled_networks} fresh networks of width "
+        f"{run.sampled_width:,}."
+    )
+    growth = "The kernel's size changes with the width, so each width is sampled for itself."
+    return " ".join(filter(None, [sampled, run.kernel_grows and growth, run.no_rule]))
+
+
 def remarks(run: CheckDetails) -> list[str]:
     notes = []
-    if run.no_rule:
+    if run.against == "sampled":
+        notes.append(_on_sampling(run))
+    elif run.no_rule:
         notes.append(f"The model is compared with its own linearisation. {run.no_rule}")
     if run.off_law:
         notes.append(

@@ -35,7 +35,7 @@ def _apply(operator: AbstractOperator, dual: AnyArray) -> Array:
 class FrozenKernel:
     """`whole` has every mode of a dense kernel. A larger one is known only through products."""
 
-    def __init__(self, operator: AbstractOperator, rows: int):
+    def __init__(self, operator: AbstractOperator, rows: int, *, diagonalise: bool = True):
         self.operator, self.rows, self.whole = operator, rows, None
         self._krylov: Krylov | None = None
         if isinstance(operator, DenseOperator):
@@ -43,7 +43,7 @@ class FrozenKernel:
                 raise InputError(_NOT_FINITE)
             with float64_scope():
                 self.operator = DenseOperator(jax.device_put(operator.matrix))
-                self.whole = _all_modes(self.operator.matrix)
+                self.whole = _all_modes(self.operator.matrix) if diagonalise else None
 
     def times(self, dual: Vector) -> Float[np.ndarray, " all_rows"]:
         dual = np.asarray(dual, np.float64).ravel()

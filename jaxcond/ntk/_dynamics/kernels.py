@@ -24,14 +24,32 @@ DENSE_ROWS = 2048
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
+class SampledKernel:
+    """The `mean` kernel of some fresh `networks` of one `width`, with what shows its error.
+
+    `group_means` scatter by sampling. `narrower` is the mean at a smaller width, and `bias_share`
+    of its difference from `mean` is the bias. A kernel that stands for its own width has none.
+    """
+
+    mean: FrozenKernel
+    width: int
+    networks: int
+    group_means: tuple[FrozenKernel, ...]
+    narrower: FrozenKernel | None
+    bias_share: float
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
 class NetworkKernels:
     """The network's `own` kernel, and the `limit` that it is compared with, if any.
 
-    That is the infinite-width kernel, or one that the user gave.
+    That is the infinite-width kernel, one that the user gave, or the mean of the `sampled` ones.
     """
 
     own: FrozenKernel
     limit: FrozenKernel | None
+    sampled: SampledKernel | None = None
 
     @property
     def reference(self) -> FrozenKernel:
@@ -71,6 +89,11 @@ def _fits_densely(task: Task, per_example: int) -> bool:
     return rows <= DENSE_ROWS and all_rows <= 8 * DENSE_ROWS
 
 
-def _dense(task: Task, start: Start, kernel: Callable[[Any, Any], Any]) -> FrozenKernel:
+def kernel_matrix(task: Task, kernel: Callable[[Any, Any], Any]) -> np.ndarray:
+    """The training rows and then the test rows."""
     tests = [] if task.x_test is None else [kernel(task.x_test, task.x)]
-    return FrozenKernel(DenseOperator(np.vstack([kernel(task.x, None), *tests])), start.f0.size)
+    return np.vstack([kernel(task.x, None), *tests])
+
+
+def _dense(task: Task, start: Start, kernel: Callable[[Any, Any], Any]) -> FrozenKernel:
+    return FrozenKernel(DenseOperator(kernel_matrix(task, kernel)), start.f0.size)

@@ -10,9 +10,11 @@ from ..._input.validation import one_of
 from ..._network.start import Start
 from ..._network.task import Task
 from ..._training.optimizers import Optimizer, with_rate
+from .._dynamics.frozen import FrozenKernel
 from .._dynamics.kernels import NetworkKernels
 from .._dynamics.linear_part import is_plainly_nonlinear
 from .._dynamics.plan import Plan
+from .._dynamics.sampled import Sampling
 from .._limit.analytic import missing_rule
 from .base import AbstractPredictor
 from .closed_form import ClosedForm
@@ -27,7 +29,7 @@ NOT_LINEAR = (
     "The optimizer's updates are not one linear function of past gradients, as with Adam, weight "
     "decay, clipping or rates by layer, so no kernel formula applies at any width."
 )
-_CHOICES = ("auto", "infinite_width", "linearized")
+_CHOICES = ("auto", "infinite_width", "sampled", "linearized")
 _MOST_LIMIT_EXAMPLES = 100_000
 
 
@@ -41,15 +43,18 @@ def _against_own_kernel(
     return {"kernel_drift": Recursion(kernels.own, start, plan)}
 
 
+def prediction_under(kernel: FrozenKernel, start: Start, plan: Plan) -> AbstractPredictor:
+    """The flow where the run has one, and otherwise the run's own steps."""
+    if plan.has_flow:
+        return ClosedForm(kernel, start, plan, is_flow=True)
+    return Recursion(kernel, start, plan)
+
+
 def _against_limit(task: Task, kernels: NetworkKernels, start: Start, plan: Plan) -> Predictors:
-    own = _against_own_kernel(task, kernels, start, plan)
-    if not plan.has_flow:
-        return {"initial_kernel": Recursion(kernels.reference, start, plan), **own}
-    return {
-        "initial_kernel": ClosedForm(kernels.reference, start, plan, is_flow=True),
-        "step_size": ClosedForm(kernels.own, start, plan, is_flow=True),
-        **own,
-    }
+    predictors = {"initial_kernel": prediction_under(kernels.reference, start, plan)}
+    if plan.has_flow:
+        predictors["step_size"] = prediction_under(kernels.own, start, plan)
+    return predictors | _against_own_kernel(task, kernels, start, plan)
 
 
 class Reference(NamedTuple):
@@ -75,6 +80,14 @@ REFERENCES = {
         name="the infinite-width prediction",
         as_steps="the same steps under the infinite-width kernel",
         as_flow="gradient flow under the infinite-width kernel",
+    ),
+    "sampled": Reference(
+        _against_limit,
+        terms=("initial_kernel", "step_size", "kernel_drift"),
+        needs_limit=True,
+        name="the sampled kernel's prediction",
+        as_steps="the same steps under the kernel that sampled networks estimate",
+        as_flow="gradient flow under the kernel that sampled networks estimate",
     ),
     "given_kernel": Reference(
         _against_limit,
@@ -103,11 +116,19 @@ def lacks_formula(task: Task, optimizer: Optimizer | None) -> str | None:
 
 
 def choose_reference(
-    against: Any, task: Task, no_formula: str | None = None
+    against: Any, task: Task, no_formula: str | None = None, sampling: Sampling | None = None
 ) -> tuple[str, str | None]:
-    """A key of `REFERENCES`, and why `"auto"` did not take the infinite-width kernel."""
+    """A key of `REFERENCES`, and why `"auto"` did not take the infinite-width kernel.
+
+    Only a study has `sampling`, since that takes more networks than the one in `task`.
+    """
     is_given = not isinstance(against, str) and (callable(against) or np.iterable(against))
     name = "given_kernel" if is_given else one_of("against", against, _CHOICES)
+    if name == "sampled" and sampling is None and not no_formula:
+        raise InputError(
+            '`against="sampled"` averages the kernels of fresh networks, and `check` has only one. '
+            'Use `ntk.sweep(make_model, x, y, widths=[…], seeds=…, against="sampled")`.'
+        )
     if name != "auto" and not REFERENCES[name].needs_limit:
         return name, None
     if no_formula and name != "auto":
@@ -115,17 +136,21 @@ def choose_reference(
             f"`against` asks for {REFERENCES[name].name}, and there is none. {no_formula} "
             'Use `against="linearized"`, which trains the linearised network in the same way.'
         )
-    if no_formula or is_given:
+    if no_formula or is_given or name == "sampled":
         return ("linearized", no_formula) if no_formula else (name, None)
     network = task.network
     no_rule = "`apply` may change what it computes." if network.apply else None
     no_rule = "It takes structured inputs or whole batches." if network.table else no_rule
     if no_rule := no_rule or missing_rule(network.model(), task.x):
-        if name == "auto":
+        if name == "auto" and sampling is None:
             return "linearized", no_rule
+        if name == "auto" and sampling is not None:
+            hindrance = sampling.hindrance(task)
+            return ("linearized", f"{no_rule} {hindrance}") if hindrance else ("sampled", no_rule)
         raise InputError(
             f"The model has no infinite-width kernel: {no_rule} "
-            'Use `against="linearized"` to compare it with its own linearisation.'
+            'Use `against="linearized"` to compare it with its own linearisation, or '
+            '`against="sampled"` in a sweep.'
         )
     if (size := len(task.all_inputs())) > _MOST_LIMIT_EXAMPLES:
         raise InputError(

@@ -1,24 +1,39 @@
 """How a sweep's runs are stored, and recognised when it resumes."""
 
+import contextlib
 import math
 from typing import Any, final
 
 import numpy as np
 
 from ..._device.precision import epsilon
+from ..._errors import InputError
 from ..._network.task import Task
-from ..._training.directory import Mismatch
+from ..._training.directory import Directory, Mismatch
 from ..._training.fingerprint import fingerprint
 from ..._training.resume import AbstractArchive
 from ..._training.signatures import probe_model, probe_settings, sample_of
 from ...report import to_plain
 from .._checks.output_groups import OutputGroups
 from .._checks.results import CheckDetails
-from .._predictors.references import choose_reference
 from .study import Study, is_of_linearized_network
 
 # An optimizer may depend on the width, and a resumed sweep may have other widths.
 _PROBED_WIDTH = 64
+
+
+def why_begun_linearized(directory: Directory) -> str | None:
+    """The reason for which `"auto"` began this directory against the linearisation, if it did.
+
+    Such a sweep goes on in the same way, even if `"auto"` has another reference for it by now.
+    """
+    if {directory.signature(width).get("against") for width in directory.widths} != {"linearized"}:
+        return None
+    for place in directory.places:
+        # A damaged run is made again.
+        with contextlib.suppress(InputError, KeyError):
+            return directory.load(place)[0]["no_rule"]
+    return "The sweep's directory was begun in that way."
 
 
 @final
@@ -46,7 +61,7 @@ class SweepArchive(AbstractArchive[list[CheckDetails]]):
         first = self._problems.first(width)
         product = first.kernels.own.times(np.random.default_rng(0).normal(size=first.start.f0.size))
         own = {
-            "against": choose_reference(first.requested, first.task)[0],
+            "against": self._problems.chosen(width, first.requested),
             "kernel": sample_of(product),
         }
         return to_plain(probe_model(first.task, first.start) | own)

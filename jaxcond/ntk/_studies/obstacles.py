@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._stats.estimate import student_quantile
 from .._checks.results import CheckDetails
+from .has_limit import KernelScatter
 
 _FALSE_ALARM = 1e-3
 # Smaller departures are within what finite width explains.
@@ -22,7 +23,11 @@ class Obstacle(NamedTuple):
     unstable_from: float = math.inf
 
 
-def find_obstacle(widths: Sequence[int], runs: Sequence[Sequence[CheckDetails]]) -> Obstacle | None:
+def find_obstacle(
+    widths: Sequence[int], runs: Sequence[Sequence[CheckDetails]], scatter: KernelScatter | None
+) -> Obstacle | None:
+    if scatter and scatter.has_limit is False:
+        return Obstacle("initial_kernel", "The kernel has no deterministic limit.")
     sizes = np.repeat(np.asarray(widths, float), len(runs[0]))
     flat = [run for row in runs for run in row]
     return _other_limit(sizes, flat) or _growing_step(sizes, flat)
@@ -32,6 +37,9 @@ def _other_limit(widths: np.ndarray, runs: Sequence[CheckDetails]) -> Obstacle |
     """Networks whose kernels do not centre on the infinite-width kernel of their layers."""
     if off_law := next((run.off_law for run in reversed(runs) if run.off_law), None):
         return Obstacle("initial_kernel", off_law)
+    if runs[-1].against == "sampled":
+        # That kernel is the networks' mean.
+        return None
     excess = np.array([run.kernel_ratio for run in runs], float) - 1
     if len(runs) < 2 or not np.isfinite(excess).all():
         return None

@@ -56,6 +56,9 @@ def budget(sweep: "SweepDetails", axes: "Axes") -> None:
             slope = f" ∝ width^{sweep.slopes[name].value:.2f}" if name in sweep.slopes else ""
             means = np.exp(np.log(drawable(sizes)).mean(axis=1))
             axes.plot(sweep.widths, means, "o-", color=TERM_COLOURS[name], label=name + slope)
+    if sweep.reference_errors is not None:
+        means = np.exp(np.log(drawable(sweep.reference_errors)).mean(axis=1))
+        axes.plot(sweep.widths, means, "o--", color="grey", label="reference's own error")
     axes.set_title("The error budget")
     _width_axis(axes, sweep)
 

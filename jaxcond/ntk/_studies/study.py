@@ -1,9 +1,13 @@
 """Checked runs of a user's networks, as an experiment for the grid."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
+from ..._errors import InputError
 from ..._network.room import data_bytes, model_bytes
 from ..._network.task import Task
 from ..._training.grid import AbstractExperiment, part_of
@@ -14,9 +18,10 @@ from .._checks.length import run_length
 from .._checks.problem import Problem
 from .._checks.results import CheckDetails
 from .._checks.run import is_nonlinear, run_together
-from .._dynamics.kernels import DENSE_ROWS
+from .._dynamics.kernels import DENSE_ROWS, limit_matrices
 from .._dynamics.plan import Plan
-from .._predictors.references import lacks_formula
+from .._dynamics.sampled import Sampler, Sampling
+from .._predictors.references import choose_reference, lacks_formula
 
 # The runs of each width, by seed.
 Runs = dict[int, list[CheckDetails]]
@@ -26,18 +31,38 @@ Results = Mapping[Place, list[CheckDetails]]
 
 @final
 class Problems:
-    """A user's networks as problems. It keeps one width's first, whose limit the others share."""
+    """A user's networks as problems. It keeps one width's first, whose reference others may share.
 
-    def __init__(self, networks: Networks, against: Any, optimizer: Any, widest: int):
+    `no_rule` is the reason to give, where `against` stands for a choice that `"auto"` once made.
+    """
+
+    def __init__(
+        self,
+        networks: Networks,
+        against: Any,
+        optimizer: Any,
+        widest: int,
+        no_rule: str | None = None,
+    ):
         networks.require_room(widest)
         self.networks, self.widest, self._against = networks, widest, against
+        self.sampler, self._no_rule = Sampler(networks, widest), no_rule
         # One optimizer for each width, so that its seeds share their compiled programs.
         self.optimizer_at = functools.cache(functools.partial(at_width, optimizer))
         self.first = functools.lru_cache(1)(self._first)
 
     def _first(self, width: int) -> Problem:
         task = self.networks.task(width, 0)
-        return Problem.of(task, self._against, lacks_formula(task, self.optimizer_at(width)))
+        return self._alone(width, task, lacks_formula(task, self.optimizer_at(width)))
+
+    def _alone(self, width: int, task: Task, no_formula: str | None) -> Problem:
+        problem = Problem.of(task, self._against, no_formula, Sampling(self.sampler, width))
+        return dataclasses.replace(problem, no_rule=problem.no_rule or self._no_rule)
+
+    def chosen(self, width: int, against: Any) -> str:
+        """The reference to which `against` leads at this width, if the optimizer allows."""
+        sampling = Sampling(self.sampler, width)
+        return choose_reference(against, self.first(width).task, None, sampling)[0]
 
     def run_length(self, steps: int | None) -> int:
         optimizer = self.optimizer_at(self.widest)
@@ -45,10 +70,22 @@ class Problems:
 
     def of(self, width: int, task: Task) -> Problem:
         first = self.first(width)
+        is_shared = first.against == "sampled" or task.is_like(first.task)
+        if is_shared and first.has_infinite_width:
+            # For the first network too, so that further seeds compile nothing.
+            is_shared = _have_one_limit(first.task, task)
         if task is first.task:
             return first
-        limit = first.kernels.limit if task.is_like(first.task) else None
-        return Problem.of(task, self._against, first.no_formula, limit)
+        return first.with_task(task) if is_shared else self._alone(width, task, first.no_formula)
+
+
+def _have_one_limit(first: Task, other: Task) -> bool:
+    """Where the weights' law is measured from their values, each network has a limit of its own."""
+    try:
+        kernels = [limit_matrices(each.network, each.x[:2], None).ntk for each in (first, other)]
+    except InputError:
+        return False
+    return np.allclose(*kernels, rtol=1e-12, atol=0) and bool(np.any(kernels[0]))
 
 
 class Training(NamedTuple):

@@ -15,10 +15,12 @@ from ..._stats.estimate import Estimate, typical
 from ..._stats.power_law import PowerLaw
 from ...report import AbstractDetails, Panel, Table
 from .._checks.conditions import TERMS
+from .._checks.reference_error import reference_error
 from .._checks.results import CheckDetails
 from .._checks.scores import Scores, scores_table
 from . import plots
 from .forecast import Forecast
+from .has_limit import KernelScatter
 from .obstacles import Obstacle, find_obstacle
 
 Grid = Float[np.ndarray, "widths seeds"]
@@ -38,11 +40,17 @@ class SweepDetails(AbstractDetails):
     `width_needed` is `width_for(tolerance)`. At `width_for_nine_in_ten`, at least that share of
     runs passes, with enough to spare for a sweep to confirm it; it is `None` if the runs give no
     bound. `example` is the first run at the widest width.
+
+    Against a sampled kernel, `reference_errors` has that kernel's own part of the budget, its
+    standard error plus its bias, and `scatter` is what `has_limit` measured. Otherwise both are
+    `None`.
     """
 
     widths: Int[np.ndarray, " widths"]
     errors: Grid
     budget: dict[str, Grid]
+    reference_errors: Grid | None
+    scatter: KernelScatter | None
     kernel_changes: Grid
     layer_changes: dict[str, Grid]
     learned: Grid
@@ -57,7 +65,10 @@ class SweepDetails(AbstractDetails):
 
     @staticmethod
     def of(
-        widths: Sequence[int], runs: Sequence[Sequence[CheckDetails]], tolerance: float
+        widths: Sequence[int],
+        runs: Sequence[Sequence[CheckDetails]],
+        tolerance: float,
+        scatter: KernelScatter | None = None,
     ) -> "SweepDetails":
         def grid(read) -> Grid:
             return np.array([[read(run) for run in row] for row in runs], np.float64)
@@ -74,14 +85,19 @@ class SweepDetails(AbstractDetails):
             laws["step_size"] = PowerLaw.fit(sizes, np.ones_like(sizes))
         finite_width = grid(lambda run: run.finite_width).ravel()
         # If the widest networks diverge, the narrow ones say nothing of wider ones.
-        obstacle, forecast = find_obstacle(widths, runs), None
+        obstacle, forecast = find_obstacle(widths, runs, scatter), None
         if np.isfinite(errors[-1]).all():
             forecast = Forecast.fit(sizes, errors.ravel(), finite_width, flat, obstacle)
-        most = forecast and forecast.width_for(tolerance, _SAFE_SHARE)
+        needed = most = None
+        if forecast and not _lacks_limit(scatter):
+            needed, most = (forecast.width_for(tolerance, share) for share in (0.5, _SAFE_SHARE))
+        is_sampled = any(run.against == "sampled" for row in runs for run in row)
         return SweepDetails(
             widths=np.asarray(widths),
             errors=errors,
             budget=budget,
+            reference_errors=grid(reference_error) if is_sampled else None,
+            scatter=scatter,
             kernel_changes=grid(lambda run: run.kernel_change),
             layer_changes={
                 name: grid(lambda run, name=name: run.layer_changes.get(name))
@@ -91,7 +107,7 @@ class SweepDetails(AbstractDetails):
             scores=_mean_scores(runs[-1]),
             slopes={name: law.exponent for name, law in laws.items() if law is not None},
             tolerance=tolerance,
-            width_needed=forecast and forecast.width_for(tolerance, 0.5),
+            width_needed=needed,
             width_for_nine_in_ten=math.ceil(most.high)
             if most and math.isfinite(most.high)
             else None,
@@ -126,11 +142,12 @@ class SweepDetails(AbstractDetails):
     def width_for(self, tolerance: float, share: float = 0.5) -> Estimate | None:
         """The width at which this `share` of runs has an error within `tolerance`.
 
-        It is `None` if no width is enough, or if the measured widths support no forecast. For
-        example, `details.width_for(0.05, share=0.9).value` is where nine runs in ten pass.
+        It is `None` if no width is enough, if the kernel has no limit, or if the measured widths
+        support no forecast. For example, `details.width_for(0.05, share=0.9).value` is where nine
+        runs in ten pass.
         """
         tolerance, share = positive("tolerance", tolerance), positive("share", share, below=1)
-        if np.isinf(self.errors[-1]).any():
+        if np.isinf(self.errors[-1]).any() or _lacks_limit(self.scatter):
             return None
         return self._fitted().width_for(tolerance, share)
 
@@ -149,6 +166,8 @@ class SweepDetails(AbstractDetails):
 
     def tables(self) -> list[Table]:
         columns = {"error": self.errors, **self.budget}
+        if self.reference_errors is not None:
+            columns["reference's own error"] = self.reference_errors
         rows: list[list[object]] = []
         for index, width in enumerate(self.widths):
             errors = self.errors[index]
@@ -169,6 +188,10 @@ class SweepDetails(AbstractDetails):
                 Table.of_facts("Exponents p in size ∝ width^p, with 95% intervals", slopes)
             )
         return [*tables, Table.of_facts("The first run at the widest width", self.example.facts())]
+
+
+def _lacks_limit(scatter: KernelScatter | None) -> bool:
+    return scatter is not None and scatter.has_limit is False
 
 
 def _mean_scores(runs: Sequence[CheckDetails]) -> dict[str, Scores]:

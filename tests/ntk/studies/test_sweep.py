@@ -99,11 +99,13 @@ def test_divergence_and_adam_are_findings():
     assert all("data:image/png" in report._repr_html_() for report in (diverged, adam))
 
 
-def test_a_model_without_a_rule_is_swept_against_its_linearisation():
+def test_a_sweep_against_the_linearisation_has_only_the_drift():
     def doubled(model, example):
         return 2 * model(example)
 
-    report = ntk.sweep(shallow, X, Y, widths=[64, 512], seeds=8, apply=doubled)
+    report = ntk.sweep(
+        shallow, X, Y, widths=[64, 512], seeds=8, apply=doubled, against="linearized"
+    )
     assert set(report.details.slopes) == {"error", "kernel_drift"}
     assert report.details.slopes["error"].high < 0 and "linearisation" in report.claim
 
