@@ -1,13 +1,18 @@
 """Training examples for a command: from a file or built in, subsampled and standardised."""
 
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
 from .._errors import InputError
 from ..files import Examples, read_examples
+from ._inputs import runs_on, takes_tokens
 
 
 def load_examples(
@@ -16,13 +21,33 @@ def load_examples(
     classes: bool | None,
     decimal: str | None,
     built_in: Callable[[], tuple[np.ndarray, np.ndarray]],
+    model: PyTree = None,
 ) -> Examples:
+    """With a user's `model`, the inputs have the columns and the dtype that it takes."""
     if file is not None:
-        return read_examples(file, target=target or (), classes=classes, decimal=decimal)
+        read = functools.partial(
+            read_examples, file, target=target or (), classes=classes, decimal=decimal
+        )
+        return read() if model is None else _for_model(read, model)
     if target:
         raise InputError("--target names a column, so it needs a FILE.")
     note = f"No file was given, so the data are the built-in example `{built_in.__name__}`."
     return Examples(*built_in(), features=(), targets=(), classes=None, notes=(note,))
+
+
+def _for_model(read: Callable[..., Examples], model: PyTree) -> Examples:
+    data = read()
+    if data.dropped_constants:
+        # Such a column may be a start token, or a node of a graph.
+        with contextlib.suppress(InputError):
+            whole = read(keep_constant=True)
+            if takes_tokens(model, whole.x) or (
+                not runs_on(model, data.x) and runs_on(model, whole.x)
+            ):
+                data = whole
+    if data.x.dtype.kind == "f" and takes_tokens(model, data.x):
+        return dataclasses.replace(data, x=data.x.astype(np.int32))
+    return data
 
 
 class Prepared(NamedTuple):

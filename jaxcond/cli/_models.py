@@ -12,6 +12,8 @@ import numpy as np
 
 from .. import nn
 from .._errors import InputError
+from .._network.task import TaskOptions
+from .._training.networks import Networks
 
 Maker = tuple[Callable[..., Any], str]
 
@@ -35,6 +37,17 @@ def built_in_mlp(
         f"The model is an MLP with {x.shape[1]} inputs, {layers} hidden {activation} layer(s) and "
         f"{y.shape[1]} output(s), in the {parameterization} parameterization."
     )
+
+
+def one_model(make_model: Callable[..., Any], width: int, by_depth: bool) -> Any:
+    """A model to look at, unless it would not fit."""
+
+    def make(width: int, key: Any) -> Any:
+        return make_model(width, 1, key) if by_depth else make_model(width, key)
+
+    key = jax.random.key(0)
+    Networks(make, None, None, TaskOptions(), key).require_room(width)
+    return make(width, key)
 
 
 def import_maker(name: str, by_depth: bool) -> Maker:

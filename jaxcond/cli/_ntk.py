@@ -27,7 +27,9 @@ def ntk(
         str | None,
         typer.Option(metavar="MODULE:FUNCTION", help="Your own make_model(width, key)."),
     ] = None,
-    against: Annotated[str | None, typer.Option(help="infinite_width, linearized or auto.")] = None,
+    against: Annotated[
+        str | None, typer.Option(help="infinite_width, sampled, linearized or auto.")
+    ] = None,
     axis: Annotated[
         str | None, typer.Option("--map", help="Map width against learning-rate, depth or scale.")
     ] = None,
@@ -91,7 +93,7 @@ def ntk(
     from ..ntk.examples import smooth_regression
     from ._cluster import joined
     from ._examples import load_examples, prepare
-    from ._models import built_in_mlp, import_maker
+    from ._models import built_in_mlp, import_maker, one_model
     from ._training import named_loss, named_optimizer
 
     axis = axis and one_of(
@@ -106,7 +108,10 @@ def ntk(
     if axis and (resume or distributed):
         raise InputError("--resume and --distributed are for a sweep, not for --map.")
     rate = None if learning_rate is None else positive("--learning-rate", learning_rate)
-    data = load_examples(file, target, classes, decimal, smooth_regression)
+    by_depth = axis == "depth"
+    own = import_maker(model, by_depth) if model else None
+    narrowest = one_model(own[0], min(listed), by_depth) if own and file else None
+    data = load_examples(file, target, classes, decimal, smooth_regression, narrowest)
     if holdout is None and resume and resume.is_dir():
         # A sweep that was begun without held-out rows goes on without them.
         settings = Directory(resume).settings
@@ -114,10 +119,7 @@ def ntk(
     x, y, x_test, y_test, notes = prepare(
         data, examples, holdout, seed, standardize=standardize, flatten=not model
     )
-    by_depth = axis == "depth"
-    make_model, note = (
-        import_maker(model, by_depth) if model else built_in_mlp(x, y, by_depth, **architecture)
-    )
+    make_model, note = own or built_in_mlp(x, y, by_depth, **architecture)
     shared: dict[str, Any] = {
         "widths": listed,
         "steps": steps,

@@ -33,7 +33,8 @@ class Examples:
 
     `x` is float64, unless an .npz holds integers. `features` names its columns, and is empty for
     an .npz. `targets` names the file's target columns. `classes` labels the columns of a one-hot
-    `y`, and is None when `y` holds numbers.
+    `y`, and is None when `y` holds numbers. `dropped_constants` names the columns that were left
+    out for being the same in every row.
     """
 
     x: Real[np.ndarray, "examples ..."]
@@ -42,6 +43,7 @@ class Examples:
     targets: tuple[str, ...]
     classes: tuple[Label, ...] | None
     notes: tuple[str, ...]
+    dropped_constants: tuple[str, ...] = ()
 
 
 def read_examples(
@@ -50,18 +52,20 @@ def read_examples(
     target: Sequence[str] = (),
     classes: bool | None = None,
     decimal: str | None = None,
+    keep_constant: bool = False,
 ) -> Examples:
     """Read a table, of which `target` names the columns to predict, or an .npz of `x` and `y`.
 
     A single target of text, or of a few distinct whole numbers, is read as class labels unless
-    `classes` says otherwise. Index columns and constant columns are dropped, and text columns
-    with a few levels are one-hot encoded. Nothing is standardised.
+    `classes` says otherwise. Index columns are dropped, and so are constant ones without
+    `keep_constant`. Text columns with a few levels are one-hot encoded. Nothing is standardised.
     """
     target = [target] if isinstance(target, str) else [str(name) for name in target]
     if Path(path).suffix.lower() in (".npz", ".npy"):
         examples = _from_arrays(path, target, classes)
     else:
-        examples = _from_table(path, as_table(read_grid(path), decimal), target, classes)
+        table = as_table(read_grid(path), decimal)
+        examples = _from_table(path, table, target, classes, keep_constant)
     if examples.classes is not None and len(examples.classes) == 1:
         raise InputError(
             f"{path}: the target is {listed(examples.classes)} in every example. Choose another "
@@ -70,7 +74,9 @@ def read_examples(
     return examples
 
 
-def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | None) -> Examples:
+def _from_table(
+    path: FilePath, table: Table, names: list[str], classes: bool | None, keep_constant: bool
+) -> Examples:
     targets = find_columns(path, table, names, "--target")
     notes = list(table.notes)
     target_names = tuple(column.name for column in targets)
@@ -86,6 +92,7 @@ def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | 
 
     inputs = [column for column in table.columns if column.name not in target_names]
     constant = [column.name for column in inputs if (column.values == column.values[0]).all()]
+    constant = [] if keep_constant else constant
     inputs = [column for column in inputs if column.name not in constant]
     for column in list(inputs):
         if is_index(column, table, alone=len(inputs) == 1):
@@ -104,7 +111,7 @@ def _from_table(path: FilePath, table: Table, names: list[str], classes: bool | 
         8 * len(y) * len(features), f"The inputs of {path}", "Save fewer rows.", on_host=True
     )
     x = np.concatenate(blocks, dtype=float).T
-    return Examples(x, y, features, target_names, labels, tuple(notes))
+    return Examples(x, y, features, target_names, labels, tuple(notes), tuple(constant))
 
 
 def _encode_feature(
