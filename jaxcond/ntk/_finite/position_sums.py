@@ -76,7 +76,28 @@ def _pairs_are_cheaper(left: PositionFactor, right: PositionFactor, rows: int) -
 def _by_pairs(left: PositionFactor, right: PositionFactor, rows: int) -> Array:
     tile = by_device(cpu=256, accelerator=_MOST_GRAM_ROWS) // (rows * left.positions)
     block_of = functools.partial(_block_of_pairs, rows=rows)
-    return assemble_tiles(block_of, left, right, tile, rows)
+    first = _without_offset(left)
+    second = first if left is right else _without_offset(right)
+    return assemble_tiles(block_of, first, second, tile, rows)
+
+
+def _without_offset(factor: PositionFactor) -> PositionFactor:
+    """The same Jacobians, as (Σₜ gₜ) ⊗ aₚ + Σₜ gₜ ⊗ (aₜ − aₚ), with aₚ the shortest input.
+
+    An offset that all inputs share cancels where a model normalises over positions. Left in the
+    Gram matrix, it would multiply the rounding error by its square.
+    """
+    if factor.is_lookup:
+        return factor
+    shortest = jnp.argmin(jnp.sum(factor.inputs**2, axis=2), axis=1)[:, None, None]
+    is_shortest = jnp.arange(factor.positions)[None, :, None] == shortest
+    offset = jnp.take_along_axis(factor.inputs, shortest, axis=1)
+    cotangents = {
+        leaf: jnp.where(is_shortest[:, None], each.sum(axis=2, keepdims=True), each)
+        for leaf, each in factor.cotangents.items()
+    }
+    inputs = jnp.where(is_shortest, offset, factor.inputs - offset)
+    return PositionFactor(inputs, cotangents, factor.input_size)
 
 
 def _block_of_pairs(left: PositionFactor, right: PositionFactor, rows: int) -> Array:

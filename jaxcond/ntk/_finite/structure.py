@@ -168,8 +168,8 @@ class Structure:
             ),
         ]
         repeated = [
-            self._position_factor(weights, *found, jacobians)
-            for weights, found in zip(self.repeated.values(), at_sites, strict=True)
+            self._position_factor(weights, shared, scales, jacobians)
+            for weights, (shared, scales) in zip(self.repeated.values(), at_sites, strict=True)
         ]
         return Factors(single, repeated)
 

@@ -146,6 +146,20 @@ def test_the_kernel_has_a_derivative(fresh):
     np.testing.assert_allclose(jax.grad(total)(1.0), (up - down) / 2e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("outlier", [1, 1e4])
+def test_float32_survives_an_offset_that_cancels(fresh, outlier):
+    def apply(w, x):
+        h = (x @ w)[1:]
+        return jnp.tanh(h - h.mean(axis=0, keepdims=True))[0]
+
+    # Multiples of 1/8, so that the float32 model itself rounds little.
+    weight, x = np.round(4 * normal(4, 2)) / 8, 1000 + np.round(8 * normal(3, 5, 4)) / 8
+    x[:, 0] *= outlier
+    kernel = empirical(weight.astype(np.float32), x.astype(np.float32), apply=fresh(apply))
+    assert kernel.dtype == np.float32
+    assert_close(kernel, full_kernel(weight, apply, x), 1e-3)
+
+
 def encode(model, tokens):
     embedding, attention, readout = model
     h = jax.vmap(embedding)(tokens)
