@@ -13,7 +13,7 @@ from ._dynamics.predict import Prediction, predict
 from ._finite.empirical import empirical
 from ._finite.monte_carlo import SampledKernels, monte_carlo
 from ._limit.analytic import Kernels, analytic
-from ._limit.architecture import register_rule
+from ._limit.registry import register_rule
 from ._studies.map_results import MapDetails
 from ._studies.maps import map_depth, map_learning_rate, map_scale
 from ._studies.sweep import sweep

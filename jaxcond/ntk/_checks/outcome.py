@@ -15,7 +15,7 @@ from .._dynamics.kernels import DENSE_ROWS
 from .._dynamics.operators import DenseOperator
 from .._dynamics.spectrum import Modes, Spectrum
 from .._finite.empirical import kernel_of
-from .._limit.initial_law import few_uniform_inputs, off_law
+from .._limit.model_reading import read_model
 from .drift import layer_changes, relative_change, spread_sample
 from .problem import Problem
 from .results import Directions, KernelFacts
@@ -35,14 +35,15 @@ def kernel_facts(problem: Problem, parameters: PyTree | None) -> KernelFacts:
     if parameters is not None:
         change = _kernel_change(problem, network.at(parameters))
         by_layer = layer_changes(start.precisely, network, network.at(parameters), problem.task.x)
+    reading = read_model(network, problem.task.x) if problem.has_infinite_width else None
     return KernelFacts(
         condition_number=condition_number,
         unlearnable=unlearnable,
         kernel_change=change,
         layer_changes=by_layer,
         no_rule=problem.no_rule,
-        off_law=off_law(network.model()) if problem.has_infinite_width else None,
-        uniform_inputs=few_uniform_inputs(network.model()) if problem.has_infinite_width else None,
+        off_law=reading.off_law if reading else None,
+        uniform_inputs=reading.uniform_inputs if reading else None,
         kernel_ratio=kernels.ratio,
         sampled_width=kernels.sampled and kernels.sampled.width,
         sampled_networks=kernels.sampled and kernels.sampled.networks,

@@ -8,13 +8,14 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from ..._device.precision import float64_scope, to_float64, to_numpy
+from ..._device.precision import float64_scope, to_numpy
 from ..._network.batched import Batched
 from ..._network.network import Network
 from ..._network.start import Start
 from ..._network.task import Task
 from .._finite.empirical import kernel_of
-from .._limit.analytic import Kernels, limit_of
+from .._limit.analytic import Kernels, Limit
+from .._limit.model_reading import read_model
 from .frozen import FrozenKernel
 from .operators import DenseOperator, LimitOperator, NetworkOperator
 
@@ -72,15 +73,18 @@ def own_kernel(task: Task, start: Start) -> FrozenKernel:
 def limit_kernel(task: Task, start: Start) -> FrozenKernel:
     if _fits_densely(task, 1):
         return _dense(task, start, lambda x1, x2: limit_matrices(task.network, x1, x2).ntk)
+    limit = Limit.of(task.network, read_model(task.network, task.x))
     with float64_scope():
-        inputs = jax.device_put(np.asarray(task.all_inputs(), np.float64))
-        operator = LimitOperator(task.network, inputs, start.f0[0].size)
+        inputs = jax.device_put(np.asarray(task.all_inputs()))
+        operator = LimitOperator(limit, inputs, start.f0[0].size)
         return FrozenKernel(operator.with_tiles(), start.f0.size)
 
 
 def limit_matrices(network: Network, x1: Any, x2: Any) -> Kernels:
+    """Read in the network's own dtype, whose constants and dropout masks are the real ones."""
+    limit = Limit.of(network, read_model(network, x1))
     with float64_scope():
-        return to_numpy(limit_of(network, *to_float64((x1, x2))))
+        return to_numpy(limit(*to_numpy((x1, x2)), np.float64))
 
 
 def _fits_densely(task: Task, per_example: int) -> bool:

@@ -15,8 +15,7 @@ from ..._device.memory import device_bytes
 from ..._device.precision import AnyArray
 from ..._device.tiles import by_device, even_size
 from ..._network.batched import Batched, in_batches
-from ..._network.network import Network
-from .._limit.analytic import limit_of
+from .._limit.analytic import Limit
 
 _TILE = 1024
 _KEPT_BYTES = 1.75e9
@@ -51,7 +50,7 @@ class NetworkOperator(AbstractOperator):
 class LimitOperator(AbstractOperator):
     """The infinite-width kernel by tiles of one triangle. Those that fit are kept."""
 
-    network: Network
+    limit: Limit
     x: Any
     outputs: int
     kept: Float[Array, "kept tile tile"] | None = None
@@ -64,11 +63,11 @@ class LimitOperator(AbstractOperator):
 
     def _tile(self, corner: Array) -> Array:
         blocks = self._blocks()
-        return limit_of(self.network, blocks[corner[0]], blocks[corner[1]]).ntk
+        return self.limit(blocks[corner[0]], blocks[corner[1]], np.float64).ntk
 
     @eqx.filter_jit
     def _first_tiles(self) -> Array:
-        size = even_size(len(self.x), _TILE) ** 2 * self.x.dtype.itemsize
+        size = even_size(len(self.x), _TILE) ** 2 * np.dtype(np.float64).itemsize
         # On a CPU the budget is the process's; an accelerator has its memory to itself.
         budget = min(device_bytes() / 4, by_device(cpu=_KEPT_BYTES, accelerator=math.inf))
         return jax.lax.map(self._tile, self._corners()[: max(int(budget // size), 1)])

@@ -7,7 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .rules import AbstractRule, Pairs, PerExample, Side, gap_of, root
+from ... import nn
+from ..._errors import InputError
+from ..._input.validation import one_of
+from .rules.base import AbstractRule, Pairs, PerExample, Side, gap_of, root
 
 # (layer, K₁₁, K₁₂, K₂₂, Θ₁₂) before the layer, to (K₁₂, Θ₁₂) after it.
 KernelMap = Callable[[Any, Array, Array, Array, Array], tuple[Array, Array]]
@@ -19,6 +22,57 @@ class Registered(NamedTuple):
 
 
 REGISTERED: dict[type, Registered] = {}
+
+_BUILT_IN = (
+    *(getattr(nn, name) for name in nn.__all__),
+    eqx.nn.Sequential,
+    eqx.nn.MLP,
+    eqx.nn.Linear,
+)
+
+
+def register_rule(layer_type: type, rule: KernelMap, *, kind: str = "nonlinear") -> None:
+    """Give `analytic` the rule for a layer of your own, in place of reading the layer's code.
+
+    The layer must take one array, channels first, and treat each position alone and alike.
+
+    **Arguments:**
+
+    - `layer_type`: the layer's class. Its subclasses are not included.
+    - `rule`: `rule(layer, k11, k12, k22, ntk)` gets the two examples' variances, their covariance
+      and their tangent kernel before the layer, as arrays of one shape. It returns `(k12, ntk)`
+      after the layer, entry by entry.
+    - `kind`: a `"nonlinear"` layer needs a Gaussian input, and a `"linear"` one only rescales its
+      input. `"weights"` mixes the channels with its own random weights of mean 0, which makes its
+      output Gaussian.
+
+    **Returns:**
+
+    Nothing. The rule applies from now on, in this process.
+
+    **Example:**
+
+    ```python
+    import equinox as eqx
+    from jaxcond import ntk
+
+    class Square(eqx.Module):
+        def __call__(self, x, *, key=None):
+            return x**2
+
+    def square_rule(layer, k11, k12, k22, tangent):
+        return k11 * k22 + 2 * k12**2, 4 * k12 * tangent
+
+    ntk.register_rule(Square, square_rule)
+    ```
+    """
+    if not isinstance(layer_type, type) or layer_type in _BUILT_IN:
+        raise InputError(f"`layer_type` must be a class with no built-in rule, not {layer_type!r}.")
+    if not callable(rule):
+        raise InputError(f"`rule` must be a function of (layer, k11, k12, k22, ntk), not {rule!r}.")
+    REGISTERED[layer_type] = Registered(
+        rule, one_of("kind", kind, ("nonlinear", "linear", "weights"))
+    )
 
 
 @final

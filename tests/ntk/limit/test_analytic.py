@@ -12,7 +12,8 @@ from jaxcond import nn
 from jaxcond._device.precision import float64_scope
 from jaxcond._errors import InputError
 from jaxcond.ntk import analytic
-from jaxcond.ntk._limit.analytic import missing_rule
+
+from .readings import missing_rule
 
 KEY = jax.random.key(0)
 ROWS = json.loads(Path(__file__).with_name("reference_kernels.json").read_text())["rows"]
@@ -43,8 +44,13 @@ def assert_close(actual, expected, tolerance):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
 
+def unrecognised(x, value):
+    """A change where no input reaches, which keeps a function from getting its closed form."""
+    return jnp.where(x > 1e9, 5.0, value)
+
+
 def rectifier(x):
-    return jnp.maximum(x, 0)
+    return unrecognised(x, jnp.maximum(x, 0))
 
 
 def build(descriptions, shape):
@@ -187,9 +193,9 @@ HARD_INPUTS = on_circle(
     ("name", "function", "scale"),
     [
         ("relu", rectifier, 1),
-        ("erf", lambda x: jax.scipy.special.erf(x), 30),
-        ("gelu", lambda x: jax.nn.gelu(x, approximate=False), 1),
-        ("sin", lambda x: jnp.sin(x), 1),
+        ("erf", lambda x: unrecognised(x, jax.scipy.special.erf(x)), 30),
+        ("gelu", lambda x: unrecognised(x, jax.nn.gelu(x, approximate=False)), 1),
+        ("sin", lambda x: unrecognised(x, jnp.sin(x)), 1),
     ],
 )
 def test_numerical_path_matches_closed_forms(name, function, scale, x64):
@@ -273,22 +279,29 @@ RELU = nn.Activation("relu")
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (eqx.nn.MLP(5, 1, 8, 1, eqx.nn.PReLU(), key=KEY), "model.activation.*holds arrays"),
-        (eqx.nn.Sequential([dense(), eqx.nn.Dropout()]), r"layers\[1\].*equinox's Dropout"),
-        (eqx.nn.Sequential([RELU, dense()]), r"layers\[0\].*Gaussian"),
-        (eqx.nn.Sequential([dense(), RELU, RELU, dense()]), r"layers\[2\].*Gaussian"),
+        (eqx.nn.MLP(5, 1, 8, 1, eqx.nn.PReLU(), key=KEY), r"model.activation` \(PReLU"),
+        (eqx.nn.Sequential([dense(), eqx.nn.Dropout()]), "Dropout needs a key"),
         (eqx.nn.Sequential([dense(), RELU] * 2), "shares its weights"),
-        (mlp(jax.nn.softmax), "not elementwise"),
-        (mlp(jax.nn.glu), "elementwise"),
-        (mlp(jnp.log), "not finite"),
+        (mlp(jax.nn.softmax), r"`reduce_max` of `model.layers\[1\]`"),
+        (mlp(jnp.log), r"layers\[1\].*not finite"),
         (mlp(jnp.floor), "too rough"),
-        (mlp(features=4), r"shape \(4,\), but gets \(5,\)"),
+        (mlp(jnp.cosh), "grows faster than a polynomial"),
+        (mlp(features=4), r"shape \(4,\), not \(5,\)"),
+        (eqx.nn.Sequential([dense(5, 64), RELU, dense(64, 2), RELU, dense(2, 64)]), "bottleneck"),
     ],
 )
 def test_models_without_a_rule_are_named(model, message):
     with pytest.raises(InputError, match=message) as caught:
         analytic(model, X)
     assert missing_rule(model, X) == str(caught.value)
+
+
+def test_functions_of_the_inputs_and_of_an_activation():
+    model = mlp(depth=1)
+    on_inputs = eqx.nn.Sequential([RELU, model])
+    assert_close(analytic(on_inputs, X), analytic(model, np.maximum(X, 0)), 1e-6)
+    twice = eqx.nn.Sequential([*model.layers[:2], *model.layers[1:]])
+    assert_close(analytic(twice, X), analytic(model, X), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -310,7 +323,7 @@ def test_bad_input(arguments, message):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-5)])
 def test_elu_on_close_points_equals_its_plain_integral(x64, dtype, tolerance):
     x = on_circle(np.array([0, 0, 1e-4, 0.05, 3.1, 0.01]), [1, 1, 1, 1e-3, 30, 400])
-    named, plain = mlp("elu", features=2), mlp(lambda u: jax.nn.elu(u), features=2)
+    named, plain = mlp("elu", features=2), mlp(lambda u: unrecognised(u, jax.nn.elu(u)), features=2)
     for ours, theirs in zip(analytic(named, x.astype(dtype)), analytic(plain, x), strict=True):
         scale = np.sqrt(np.outer(*[np.diag(theirs)] * 2))
         np.testing.assert_allclose(ours / scale, theirs / scale, rtol=0, atol=tolerance)

@@ -7,9 +7,9 @@ import pytest
 from jaxcond import nn
 from jaxcond._errors import InputError
 from jaxcond.ntk import analytic, register_rule
-from jaxcond.ntk._limit import positions as _positions
-from jaxcond.ntk._limit.analytic import missing_rule
-from jaxcond.ntk._limit.initial_law import off_law
+from jaxcond.ntk._limit import tiles
+
+from .readings import missing_rule, off_law
 
 KEY = jax.random.key(0)
 RELU, WIDTH = nn.Activation("relu"), 64
@@ -62,6 +62,11 @@ BODIES = {
     ),
     "residual": (VECTORS, lambda a, b: [dense(a, 24), nn.Residual([RELU, dense(b)]), RELU]),
     "bent_residual": (VECTORS, lambda a, b: [dense(a, 24), nn.Residual([dense(b), RELU])]),
+    "flattened_first": (IMAGES, lambda a, b: [conv(a), nn.Flatten(), RELU]),
+    "norm_after_relu": (VECTORS, lambda a, b: [dense(a, 24), RELU, nn.LayerNorm()]),
+    "own_residual": (VECTORS, lambda a, b: [dense(a, 24), nn.Residual(RELU)]),
+    "bent_twice": (VECTORS, lambda a, b: [dense(a, 24), RELU, nn.Residual([dense(b), RELU])]),
+    "groups": (IMAGES, lambda a, b: [stock_conv(a, groups=2), RELU, nn.Flatten()]),
     "registered": (LINES, lambda a, b: [conv(a, size=(2,)), Square(0.5), nn.GlobalAvgPool()]),
     "stock_mlp": (VECTORS, lambda a, b: [eqx.nn.MLP(24, WIDTH, WIDTH, 2, key=a)]),
     "stock_conv": (
@@ -109,7 +114,7 @@ def test_wide_random_networks_approach_each_rule(name):
 def test_tiles_and_traced_columns_give_the_same_kernel(x64, monkeypatch):
     model = network("pool", KEY)
     whole = analytic(model, IMAGES)
-    monkeypatch.setattr(_positions, "by_device", lambda **_: 800)
+    monkeypatch.setattr(tiles, "by_device", lambda **_: 800)
     assert_close(analytic(model, IMAGES, tile=3), whole, 1e-12)
     traced = jax.jit(lambda x1, x2: analytic(model, x1, x2))(IMAGES, IMAGES[2:])
     assert_close(traced, [kernel[:, 2:] for kernel in whole], 1e-7)
@@ -144,23 +149,15 @@ def test_stock_variants_agree():
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        ([conv(), nn.Flatten(), RELU], r"layers\[2\].*before the flattening"),
-        ([conv(), RELU, nn.LayerNorm()], r"layers\[2\].*LayerNorm.*Gaussian"),
         ([conv(), RELU, nn.AvgPool((2, 2)), RELU], r"layers\[3\].*Gaussian"),
-        ([conv(), dense()], r"layers\[1\].*`Flatten`"),
-        ([conv(), nn.AvgPool((6, 2))], "does not fit"),
-        ([conv(size=(6, 2), padding="valid")], "does not fit"),
-        ([conv(channels=4)], "4 channels first"),
-        ([nn.Residual(conv())], "adds to the input"),
-        ([conv(), nn.Residual(RELU)], "correlated"),
-        ([conv(), nn.Residual(nn.Residual(conv(channels=WIDTH)))], "correlated"),
-        ([conv(), RELU, nn.Residual([conv(channels=WIDTH), RELU])], "correlated"),
-        ([conv(), RELU, nn.Residual([RELU])], r"layers\[2\].block.layers\[0\]"),
+        ([conv(), dense()], r"Dense layer takes one example of shape \(64,\)"),
+        ([conv(), nn.AvgPool((6, 2))], r"at least \(6, 2\)"),
+        ([conv(size=(6, 2), padding="valid")], r"at least \(6, 2\)"),
+        ([conv(channels=4)], "4 input channels"),
+        ([nn.Residual(nn.Conv(2, 2, (1, 1), key=KEY))], "inputs, they are not wide"),
         ([conv(), RELU, nn.Residual(conv(channels=WIDTH)), RELU], r"layers\[3\].*Gaussian"),
         ([conv(), nn.Residual(conv(channels=WIDTH, stride=2))], "turns shape"),
-        ([conv(), Lambda(lambda x: x.T)], "not elementwise"),
-        ([conv(), eqx.nn.MaxPool2d(2)], "MaxPool2d.*register_rule"),
-        ([stock_conv(KEY, groups=2)], "groups"),
+        ([conv(), eqx.nn.MaxPool2d(2)], r"layers\[1\]` \(MaxPool2d.*register_rule"),
         ([Square(1.0), conv()], "Square.*Gaussian"),
     ],
 )
@@ -192,17 +189,23 @@ def test_bad_registration_and_an_image_too_large():
 
 @pytest.mark.parametrize("make", [nn.MLP, eqx.nn.MLP])
 def test_off_law(make):
+    x = np.ones((1, 400), np.float32)
     for width in (1, 3, 400):
-        assert all(off_law(make(3, 1, width, 2, key=jax.random.key(n))) is None for n in range(8))
+        assert all(
+            off_law(make(400, 1, width, 2, key=jax.random.key(n)), x) is None for n in range(8)
+        )
     model = make(400, 1, 400, 2, key=KEY)
     weight = np.asarray(model.layers[0].weight)
     signs = np.sign(weight) * weight.std()
-    for changed in (1.05 * weight, 0.95 * weight, signs, np.nan * weight):
+    for changed in (1.05 * weight, 0.95 * weight, signs):
         altered = eqx.tree_at(lambda m: m.layers[0].weight, model, changed)
-        assert "`model.layers[0].weight`" in off_law(altered)
+        assert "`model.layers[0].weight`" in off_law(altered, x)
+    with pytest.raises(InputError, match=r"model.layers\[0\].weight.*NaN"):
+        analytic(eqx.tree_at(lambda m: m.layers[0].weight, model, np.nan * weight), x)
 
 
 def test_fresh_convolutions_stacks_and_half_precision_follow_their_law():
-    dtypes = jnp.float32, jnp.bfloat16, jnp.float16
-    stacks = [eqx.nn.MLP(9, 1, 200, 3, scan=True, dtype=dtype, key=KEY) for dtype in dtypes]
-    assert off_law([conv(parameterization="standard"), stock_conv(KEY), *stacks]) is None
+    for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
+        assert off_law(eqx.nn.MLP(24, 1, 200, 3, scan=True, dtype=dtype, key=KEY), VECTORS) is None
+    for layer in (conv(parameterization="standard"), stock_conv(KEY)):
+        assert off_law(layer, IMAGES) is None

@@ -6,6 +6,7 @@ the mean square that earlier coefficients leave. The sum stops when that is negl
 which it never is (nearly parallel, under a kinked or saturated φ) are integrated directly.
 """
 
+import functools
 from typing import NamedTuple, final
 
 import equinox as eqx
@@ -15,10 +16,10 @@ import numpy as np
 from jax.scipy import special
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..._device.precision import epsilon
+from ...._device.precision import epsilon
 from .activations import from_moments
+from .base import AbstractRule, Block, Pairs, PerExample, Side, reciprocal, root
 from .kinks import Elementwise, value_and_slope
-from .rules import AbstractRule, Pairs, PerExample, Side, reciprocal, root
 
 _BLOCKS, _BLOCK_TERMS = 32, 16
 _EXAMPLES_AT_ONCE, _PAIRS_AT_ONCE = 32, 16
@@ -82,14 +83,21 @@ class NumericalRule(AbstractRule):
         return root(squares), _Series(coefficients, tails, reciprocal(std))
 
     def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
-        versine = pairs.gap * one.extras.inverse_std * two.extras.inverse_std
+        return from_moments(one, two, pairs, *self._moments(self, one, two, pairs.gap))
+
+    def with_other(self, other: "NumericalRule", one: Side, two: Side, pairs: Pairs) -> Block:
+        """Between this function of the first example and another function of the second."""
+        values, slopes = self._moments(other, one, two, pairs.gap)
+        return Block(values, slopes * pairs.ntk)
+
+    def _moments(self, other: "NumericalRule", one: Side, two: Side, gap: Array) -> Array:
+        versine = gap * one.extras.inverse_std * two.extras.inverse_std
         moments, unresolved = _sum_series(one.extras, two.extras, 1 - versine)
-        moments = jax.lax.cond(
+        return jax.lax.cond(
             unresolved.any(),
-            lambda: self._integrate_where(unresolved, one.std, two.std, versine, moments),
+            lambda: self._integrate_where(other, unresolved, one.std, two.std, versine, moments),
             lambda: moments,
         )
-        return from_moments(one, two, pairs, *moments)
 
     def _edges(self, dtype: np.dtype) -> Array:
         return jnp.asarray(sorted({*_BEND_EDGES, *self.kinks}), dtype)
@@ -124,7 +132,13 @@ class NumericalRule(AbstractRule):
         return squares[0], coefficients, root(jnp.concatenate([whole[None], tails]))
 
     def _integrate_where(
-        self, chosen: Array, std1: Array, std2: Array, versine: Array, moments: Array
+        self,
+        other: "NumericalRule",
+        chosen: Array,
+        std1: Array,
+        std2: Array,
+        versine: Array,
+        moments: Array,
     ) -> Array:
         """`moments`, with the chosen pairs replaced by direct integrals."""
         size = chosen.size
@@ -138,7 +152,7 @@ class NumericalRule(AbstractRule):
             index, arguments = item
             return jax.lax.cond(
                 index[0] < size,
-                lambda: jax.vmap(self._integrate)(*arguments.T),
+                lambda: jax.vmap(functools.partial(self._integrate, other))(*arguments.T),
                 lambda: jnp.zeros((_PAIRS_AT_ONCE, 2), moments.dtype),
             )
 
@@ -147,18 +161,22 @@ class NumericalRule(AbstractRule):
         flat = moments.reshape(2, -1).at[:, indices].set(integrals.reshape(-1, 2).T, mode="drop")
         return flat.reshape(moments.shape)
 
-    def _integrate(self, std1: Array, std2: Array, versine: Array) -> Float[Array, " 2"]:
+    def _integrate(
+        self, other: "NumericalRule", std1: Array, std2: Array, versine: Array
+    ) -> Float[Array, " 2"]:
         """With u = std₁·z and v = along·z + across·e, the mean over e and then over z."""
         along, across = std2 * (1 - versine), std2 * root(versine * (2 - versine))
         edges = self._edges(std1.dtype)
         blurred = [
-            kink + blur * across[None] for kink in self.kinks or (0,) for blur in _BLUR_EDGES
+            kink + blur * across[None] for kink in other.kinks or (0,) for blur in _BLUR_EDGES
         ]
-        places = jnp.concatenate([edges, edges, *blurred])
+        places = jnp.concatenate([edges, other._edges(std1.dtype), *blurred])
         scales = jnp.where(jnp.arange(len(places)) < len(edges), std1, along)
         z, z_weights = _normal_rule(_merge(_COARSE_EDGES, places, scales), 8)
         first = value_and_slope(self.function, std1 * z)
-        second = (_blurred_elu if self.function is jax.nn.elu else self._blurred)(along * z, across)
+        second = (_blurred_elu if other.function is jax.nn.elu else other._blurred)(
+            along * z, across
+        )
         return (z_weights[None] * jnp.stack(first) * jnp.stack(second)).sum(axis=1)
 
     def _blurred(self, mean: Float[Array, " nodes"], std: Array) -> tuple[Array, Array]:
@@ -167,6 +185,15 @@ class NumericalRule(AbstractRule):
         e, weights = _normal_rule(_merge(_COARSE_EDGES, edges - mean, std), 8)
         values, slopes = value_and_slope(self.function, mean + std * e)
         return (weights * values).sum(axis=1), (weights * slopes).sum(axis=1)
+
+
+def normal_mean(
+    std: PerExample, *, function: Elementwise, kinks: tuple[float, ...], of_slope: bool
+) -> PerExample:
+    """E[φ(u)], or E[φ′(u)], for u normal with mean 0."""
+    edges = NumericalRule(function, kinks)._edges(std.dtype)
+    z, weights = _normal_rule(_merge(_FINE_EDGES[::2], edges[None, None], std[..., None]), 8)
+    return (weights * value_and_slope(function, std[..., None] * z)[of_slope]).sum(axis=-1)
 
 
 def _blurred_elu(mean: Float[Array, " nodes"], std: Array) -> tuple[Array, Array]:

@@ -1,7 +1,11 @@
-"""What an infinite-width rule is, and the rules of the linear layers.
+"""The two forms of a tile of the kernels, and the rules that keep its precise form.
 
 A rule works in two passes, so that whatever depends on one example alone is computed N times and
 not N² times: `examples` once for all of them, then `pairs` on each tile of the kernel.
+
+A tile's axes are the first example's positions, the second's, and then its rows and columns of
+examples. Where each position is paired only with itself, the second axis has length 1. Examples
+come last, so that a shift in position moves whole vectors.
 """
 
 import abc
@@ -11,15 +15,21 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ..._device.precision import epsilon
-from ...nn._layer_norm import VARIANCE_FLOOR
+from ...._device.precision import epsilon
 
-Tile = Float[Array, "rows columns"]
-PerExample = Float[Array, "*positions n"]
+Tile = Float[Array, "positions other_positions rows columns"]
+PerExample = Float[Array, "positions n"]
+
+
+class Block(NamedTuple):
+    """The mean product of two signals over their units, and their tangent kernel."""
+
+    covariance: Tile
+    ntk: Tile
 
 
 class Pairs(NamedTuple):
-    """Two examples' activity at one layer. Their covariance is std₁·std₂ − `gap`.
+    """A `Block` whose covariance is std₁·std₂ − `gap`.
 
     The gap is carried in place of the covariance because the kernel of a kinked activation depends
     on its square root: recovered by subtraction, it would lose half of the digits on close pairs.
@@ -78,19 +88,6 @@ def turn(shares1: tuple[Array, Array], shares2: tuple[Array, Array]) -> Array:
 
 
 @final
-class LayerNormRule(AbstractRule):
-    """Many Gaussian channels have mean 0 and a fixed variance, so the layer only rescales."""
-
-    def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
-        scale = 1 / jnp.sqrt(std**2 + VARIANCE_FLOOR)
-        return std * scale, scale
-
-    def pairs(self, one: Side, two: Side, pairs: Pairs) -> Pairs:
-        scale = one.extras * two.extras
-        return Pairs(scale * pairs.gap, scale * pairs.ntk)
-
-
-@final
 class DenseRule(AbstractRule):
     """K′ = weight_variance·K + bias_variance, Θ′ = weight_variance·Θ + weight_rate·K + bias_rate.
 
@@ -112,3 +109,47 @@ class DenseRule(AbstractRule):
             + one.new_std * two.new_std * turn(one.extras, two.extras),
             self.weight_variance * pairs.ntk + self.weight_rate * covariance + self.bias_rate,
         )
+
+
+def prepare(rule: AbstractRule, std: PerExample) -> Side:
+    return Side(std, *rule.examples(std))
+
+
+def std_after(side: Side) -> PerExample:
+    return side.new_std
+
+
+def apply_rule(rule: AbstractRule, one: Side, two: Side, pairs: Pairs) -> Pairs:
+    return rule.pairs(one, two, pairs)
+
+
+def from_gap(std1: Array, std2: Array, pairs: Pairs) -> Block:
+    return Block(std1 * std2 - pairs.gap, pairs.ntk)
+
+
+def to_gap(
+    std1: Array, index1: Array, std2: Array, index2: Array, block: Block, *, is_own: bool
+) -> Pairs:
+    """If the block `is_own`, each entry pairs a signal with itself at one position."""
+    gap = gap_of(std1, std2, block.covariance)
+    return Pairs(jnp.where(index1 == index2, 0, gap) if is_own else gap, block.ntk)
+
+
+def scaled_std(std: PerExample, coefficient: PerExample) -> PerExample:
+    return std * jnp.abs(coefficient)
+
+
+def scale_pairs(std1: Array, scale1: Array, std2: Array, scale2: Array, pairs: Pairs) -> Pairs:
+    scale = scale1 * scale2
+    gap = jnp.where(scale < 0, 2 * std1 * std2 - pairs.gap, pairs.gap)
+    return Pairs(jnp.abs(scale) * gap, scale * pairs.ntk)
+
+
+def prepare_sum(first: PerExample, second: PerExample) -> Side:
+    return Side(first, *joined(first, second))
+
+
+def add_pairs(one: Side, two: Side, first: Pairs, second: Pairs) -> Pairs:
+    """The sum of two uncorrelated signals."""
+    turned = one.new_std * two.new_std * turn(one.extras, two.extras)
+    return Pairs(first.gap + second.gap + turned, first.ntk + second.ntk)

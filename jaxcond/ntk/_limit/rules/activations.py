@@ -9,9 +9,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+from scipy import special
 
-from ..._device.precision import epsilon
-from .rules import AbstractRule, Pairs, PerExample, Side, Tile, reciprocal, root
+from ...._device.precision import epsilon
+from .base import AbstractRule, Pairs, PerExample, Side, Tile, reciprocal, root
 
 # (std₁, std₂, gap) to E[φ(u)φ(v)] and E[φ′(u)φ′(v)].
 Moments = Callable[[Array, Array, Array], tuple[Array, Array]]
@@ -118,11 +119,27 @@ def _sin(std1: Array, std2: Array, gap: Array) -> tuple[Array, Array]:
     return slopes * jnp.tanh(std1 * std2 - gap), slopes
 
 
-CLOSED_FORMS: dict[str | None, AbstractRule] = {
-    "relu": RectifierRule(0.0),
-    "leaky_relu": RectifierRule(0.01),
-    "abs": RectifierRule(-1.0),
-    "erf": SmoothRule(_erf),
-    "gelu": SmoothRule(_gelu),
-    "sin": SmoothRule(_sin),
-}
+def _exp(std1: Array, std2: Array, gap: Array) -> tuple[Array, Array]:
+    """The mean of exp(u + v), whose exponent has the variance (std₁ + std₂)² − 2·gap."""
+    values = jnp.exp((std1 + std2) ** 2 / 2 - gap)
+    return values, values
+
+
+def exp_mean(std: PerExample) -> PerExample:
+    return jnp.exp(std**2 / 2)
+
+
+EXP = SmoothRule(_exp)
+# Each function in NumPy, with its derivative, by which it is recognised however it is written.
+CLOSED_FORMS: list[tuple[Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], AbstractRule]] = [
+    (lambda t: (special.erf(t), 2 / math.sqrt(math.pi) * np.exp(-(t**2))), SmoothRule(_erf)),
+    (
+        lambda t: (
+            t * special.ndtr(t),
+            special.ndtr(t) + t * np.exp(-(t**2) / 2) / math.sqrt(2 * math.pi),
+        ),
+        SmoothRule(_gelu),
+    ),
+    (lambda t: (np.sin(t), np.cos(t)), SmoothRule(_sin)),
+    (lambda t: (np.exp(t), np.exp(t)), EXP),
+]

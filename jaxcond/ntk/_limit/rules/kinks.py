@@ -1,4 +1,4 @@
-"""Examining a user's activation: whether it is elementwise, and where it is not smooth."""
+"""Examining a user's activation: where it is not smooth, and whether it can be integrated."""
 
 import functools
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._device.precision import float64_scope
-from ..._errors import InputError
+from ...._device.precision import float64_scope
+from ...._errors import InputError
 
 Elementwise = Callable[[Array], Array]
 
@@ -20,6 +20,7 @@ _HALVINGS = 38
 # Smooth features are resolved well before cells are this narrow.
 _KINK_WIDTH = 2e-4
 _MOST_KINKS = 16
+_HIGHEST_POWER = 12
 
 
 def value_and_slope(function: Elementwise, t: Array) -> tuple[Array, Array]:
@@ -29,35 +30,34 @@ def value_and_slope(function: Elementwise, t: Array) -> tuple[Array, Array]:
     return jax.jvp(on_vector, (t,), (jnp.ones_like(t),))
 
 
+@functools.lru_cache(maxsize=256)
 def find_kinks(function: Elementwise) -> tuple[float, ...]:
     """Where the function or one of its first two derivatives jumps.
 
     The `InputError` for a function that cannot be integrated completes "it …".
     """
-    try:
-        return _examine(function)
-    except InputError:
-        raise
-    except Exception as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"cannot be evaluated as a fixed elementwise function ({cause})"
-        ) from error
+    kinks = _bisect(functools.partial(probe, function))
+    near, far = (
+        np.abs(probe(function, np.linspace(-t, t, 101))).max() for t in (_REACH / 2, _REACH)
+    )
+    if far > 2**_HIGHEST_POWER * (1 + near):
+        raise InputError("grows faster than a polynomial, and is not `exp` itself")
+    return kinks
 
 
-@functools.lru_cache(maxsize=128)
-def _examine(function: Elementwise) -> tuple[float, ...]:
+_value_and_slope = jax.jit(
+    lambda function, t: jnp.stack(value_and_slope(function, t)), static_argnums=0
+)
+
+
+def probe(function: Elementwise, t: np.ndarray) -> np.ndarray:
+    """Values and slopes in float64. The points are padded to one shape, which compiles once."""
     with float64_scope(), jax.ensure_compile_time_eval():
-        evaluate = jax.jit(functools.partial(value_and_slope, function))
-        probe = 3 * np.sin(np.arange(1.0, 8.0))
-        together = evaluate(probe)
-        alone = np.concatenate([evaluate(entry) for entry in probe[:, None]], axis=1)
-        if not np.allclose(together, alone, rtol=1e-6, atol=1e-12, equal_nan=True):
-            raise InputError("is not elementwise: one unit's output depends on the others")
-        return _bisect(evaluate)
+        padded = np.asarray(_value_and_slope(function, np.resize(t, _CELLS * 4 * (_ORDER + 1))))
+    return padded[:, : t.size].reshape(2, *t.shape)
 
 
-def _bisect(evaluate: Callable[[np.ndarray], tuple[Array, Array]]) -> tuple[float, ...]:
+def _bisect(evaluate: Callable[[np.ndarray], np.ndarray]) -> tuple[float, ...]:
     """Halve every cell on which a polynomial does not fit. Only those with a kink stay rough."""
     width = 2 * _REACH / _CELLS
     # The offset keeps round numbers, where kinks are, off the edges of the cells.
@@ -66,9 +66,7 @@ def _bisect(evaluate: Callable[[np.ndarray], tuple[Array, Array]]) -> tuple[floa
     for _ in range(_HALVINGS):
         if not 0 < len(starts) <= _CELLS * 4:
             break
-        # Padded to one shape, which compiles once.
-        grid = np.resize(starts, _CELLS * 4)[:, None] + np.linspace(0, width, _ORDER + 1)
-        samples = np.asarray(evaluate(grid))[:, : len(starts)]
+        samples = evaluate(starts[:, None] + np.linspace(0, width, _ORDER + 1))
         if not np.isfinite(samples).all():
             raise InputError("is not finite, with a finite derivative, on the whole real line")
         roughness = np.abs(np.diff(samples, _ORDER))[..., 0]

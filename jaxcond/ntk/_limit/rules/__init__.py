@@ -1,0 +1,1 @@
+"""The formulas that carry both kernels through one operation."""
