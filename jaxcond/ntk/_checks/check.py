@@ -84,6 +84,4 @@ def check(
         problem = problem.without_formula()
         (run,) = run_together([problem], problem.plan(optimizer, steps), progress)
     claim = f"Training this network {claimed(run, tolerance)}."
-    return report_on(
-        [run], claim, *judge(run, tolerance), tolerance, run, remarks(run), run.off_law
-    )
+    return report_on([run], claim, *judge(run, tolerance), tolerance, run, remarks(run))

@@ -180,8 +180,8 @@ def _budget(
             )
         elif term == "initial_kernel" and run.uniform_inputs:
             large += (
-                f" Equinox's uniform weights, on only {run.uniform_inputs} input(s), also leave a "
-                "gap of up to about 5% that no width closes."
+                f" Weights that are not normal, on only {run.uniform_inputs} input(s), also leave "
+                "a gap of up to about 2% that no width closes."
             )
         holds, message = (True, small) if size <= tolerance else (False, large)
         if holds and term == largest and error > tolerance:

@@ -129,7 +129,7 @@ class CheckDetails(AbstractDetails):
     - `no_rule` and `off_law`: why the model has no limit, or its weights are not a fresh draw.
     - `sampled_networks` and `sampled_width`: those of which a sampled reference is the mean.
       `kernel_grows` says that the kernel's size changes with the width, which is then the run's.
-    - `uniform_inputs`: the fan-in of a stock first layer, if too small for a Gaussian output.
+    - `uniform_inputs`: the fan-in of a first layer whose output is only roughly Gaussian.
 
     `comparison` is the run `against` its prediction. Sizes are shares of the predicted `movement`,
     over every step.

@@ -37,7 +37,7 @@ class Reading(NamedTuple):
     - `poison`: NaN if traced weights contradict what had to be assumed of them, and else 0.
     - `caveat`: why the kernel is not the limit of one network's kernel for each output.
     - `off_law`: a sentence on the first array that does not follow its layer's initial law.
-    - `uniform_inputs`: the fan-in of a first layer that was taken as Gaussian, and is so only roughly.
+    - `uniform_inputs`: the fan-in of a first layer whose output is only roughly Gaussian.
     """
 
     schedule: Schedule
@@ -57,7 +57,8 @@ def read_model(network: Network, x: Any, dtype: Any = np.float32) -> Reading:
     """For examples like those of `x`. Floating arrays are traced in `dtype` if that is wider."""
     if network.is_batched:
         raise InputError(
-            "There is no infinite-width rule for a model that takes whole batches, whose examples may interact."
+            "There is no infinite-width rule for a model that takes whole batches, whose examples "
+            "may interact."
         )
 
     def one_example(array: Any) -> jax.ShapeDtypeStruct:
@@ -174,7 +175,8 @@ def _reading(reader: Reader, results: list[Value], arrays: int) -> Reading:
         poison=sum((use.law.poison for use in reader.uses), 0.0),
         caveat=_caveat(reader, [node for node, _ in parts]),
         off_law=misfit
-        and f"`{misfit.source.name}` does not follow its layer's initial law: {misfit.law.misfit}. Its law was measured instead.",
+        and f"`{misfit.source.name}` does not follow its layer's initial law: "
+        f"{misfit.law.misfit}. Its law was measured instead.",
         uniform_inputs=_uniform_inputs([node for node, _ in parts]),
     )
 
@@ -184,7 +186,8 @@ def _require_wide_layers(reader: Reader) -> None:
     for width, serial in reader.summed:
         if width <= _BOTTLENECK and _WIDER * width <= widest:
             raise NoRule(
-                f"sums over only {width} hidden unit(s), beside a layer of {widest}. Such a bottleneck stays random at any width",
+                f"sums over only {width} hidden unit(s), beside a layer of {widest}. Such a "
+                "bottleneck stays random at any width",
                 serial,
             )
 
@@ -221,7 +224,10 @@ def _caveat(reader: Reader, outputs: list[Node]) -> str | None:
             "network's kernel stays random at any width."
         )
     if outputs[0].size > 1:
-        return "Its output still has spatial axes or other positions, and each has a kernel of its own."
+        return (
+            "Its output still has spatial axes or other positions, and each has a kernel of its "
+            "own."
+        )
     if len(outputs) > 1:
         return "Its outputs come from several branches, and each has a kernel of its own."
     return None

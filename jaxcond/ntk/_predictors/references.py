@@ -138,10 +138,7 @@ def choose_reference(
         )
     if no_formula or is_given or name == "sampled":
         return ("linearized", no_formula) if no_formula else (name, None)
-    network = task.network
-    no_rule = "`apply` may change what it computes." if network.apply else None
-    no_rule = "It takes structured inputs or whole batches." if network.table else no_rule
-    if no_rule := no_rule or missing_rule(network.model(), task.x):
+    if no_rule := missing_rule(task.network, task.x):
         if name == "auto" and sampling is None:
             return "linearized", no_rule
         if name == "auto" and sampling is not None:

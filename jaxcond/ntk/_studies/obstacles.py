@@ -35,8 +35,6 @@ def find_obstacle(
 
 def _other_limit(widths: np.ndarray, runs: Sequence[CheckDetails]) -> Obstacle | None:
     """Networks whose kernels do not centre on the infinite-width kernel of their layers."""
-    if off_law := next((run.off_law for run in reversed(runs) if run.off_law), None):
-        return Obstacle("initial_kernel", off_law)
     if runs[-1].against == "sampled":
         # That kernel is the networks' mean.
         return None

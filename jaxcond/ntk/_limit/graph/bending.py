@@ -69,7 +69,7 @@ def _activation(node: Node, function: Elementwise) -> Node:
 
 
 def _without_gains(node: Node) -> tuple[Node, list[Node]] | None:
-    """A Gaussian, and the relative changes of the trained gains by which all of it is multiplied."""
+    """A Gaussian, and the relative changes of the trained gains that multiply all of it."""
     if node.is_gaussian:
         return node, []
     if isinstance(node, Sum):

@@ -1,7 +1,8 @@
 """Wide signals: arrays of many units, which are independent and alike at infinite width.
 
 This follows Yang's Tensor Programs I and II. A signal has `size` positions, and at each of them
-one random variable for a unit. `algebra.py` builds signals, and `kernel_steps.py` finds their kernels.
+one random variable for a unit. `algebra.py` builds signals, and `kernel_steps.py` finds
+their kernels.
 """
 
 import dataclasses

@@ -112,7 +112,8 @@ def _over_positions(data: _Operand, other: _Operand) -> Signal:
         if layout.is_wide(own):
             if own in data.summed or len(layout[own]) > 1 or not matrix.flat_axes[axis]:
                 raise NoRule(
-                    "multiplies the units by numbers that differ from unit to unit, and are not random weights"
+                    "multiplies the units by numbers that differ from unit to unit, and are not "
+                    "random weights"
                 )
             cut[axis] = 1
     result = Layout(

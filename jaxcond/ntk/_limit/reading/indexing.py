@@ -63,7 +63,7 @@ def _row_numbers(*indices: Any, function: Function, shape: tuple[int, ...], dtyp
 def _read_entries(
     reader: AbstractReader, equation: core.JaxprEqn, inputs: list[Value], targets: dict[int, int]
 ) -> Value:
-    """Slices of `slice_sizes` at plain indices. `targets` maps the operand's axes to the result's."""
+    """Slices at plain indices. `targets` maps the operand's axes to the result's."""
     operand, indices = inputs[0], [usable(value) for value in inputs[1:]]
     sizes, shape = equation.params["slice_sizes"], result_shape(equation)
     if isinstance(operand, Signal):

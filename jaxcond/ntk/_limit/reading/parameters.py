@@ -100,19 +100,22 @@ class Uses:
             if use.pattern == pattern and _offset(source, use.cells) == _offset(source, cells):
                 if role == "weights" and history >> use.draw & 1:
                     raise NoRule(
-                        f"applies `{source.name}` again to what came from it, so it shares its weights across depth or time"
+                        f"applies `{source.name}` again to what came from it, so it shares its "
+                        "weights across depth or time"
                     )
                 return use
             if np.shares_memory(use.cells, cells):
                 raise NoRule(
-                    f"uses `{source.name}` in a second role, such as its transpose, so it shares its weights in a way that no rule covers"
+                    f"uses `{source.name}` in a second role, such as its transpose, so it shares "
+                    "its weights in a way that no rule covers"
                 )
         entries = entries_of(source, cells)
         try:
             law = law_of(entries, source.declared, role=role, fan_in=fans[0], fan_out=fans[1])
         except InputError as error:
             raise NoRule(
-                f"uses `{source.name}`, whose entries are not independent draws from one law: it {error}"
+                f"uses `{source.name}`, whose entries are not independent draws from one law: it "
+                f"{error}"
             ) from None
         if role == "weights":
             self._require_no_transpose(source)
@@ -132,7 +135,8 @@ class Uses:
         for other in others:
             if other is not source and np.array_equal(np.asarray(other.values).T, matrix):
                 raise NoRule(
-                    f"uses `{source.name}`, the transpose of `{other.name}`, so it shares its weights"
+                    f"uses `{source.name}`, the transpose of `{other.name}`, so it shares its "
+                    "weights"
                 )
         others.append(source)
 

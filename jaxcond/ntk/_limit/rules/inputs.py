@@ -85,7 +85,7 @@ def token_block(rows1: Array, rows2: Array) -> Block:
 def mask_block(
     means: Array, spread: Array, key1: Array, key2: Array, *, positions: int, full: bool
 ) -> Block:
-    """Two dropout masks are the same numbers under one key at one position, and else independent."""
+    """Two dropout masks are equal under one key at one position, and else independent."""
     same = (key1 == key2).all(axis=0)
     if full:
         same &= jnp.eye(positions, dtype=bool)[:, :, None, None]
