@@ -52,6 +52,8 @@ def test_a_table_of_whole_numbers_has_the_form_that_the_model_takes(files, model
 @pytest.mark.parametrize(
     ("source", "model", "against"),
     [
+        ("numbers.csv --target y", "residual", "infinite_width"),
+        ("numbers.csv --target y", "graph", "infinite_width"),
         ("numbers.csv --target y --against sampled", "residual", "sampled"),
         ("tokens.csv --target y", "transformer", "sampled"),
     ],

@@ -43,6 +43,8 @@ def report_on(
 def claimed(run: CheckDetails, tolerance: float) -> str:
     reference = REFERENCES[run.against]
     prediction = (run.has_flow and reference.as_flow) or reference.as_steps
+    if run.against == "sampled":
+        prediction += " at its own width" if run.kernel_grows else " at infinite width"
     points = f"{run.outputs.shape[1]} training"
     if run.test_outputs is not None:
         points += f" and {run.test_outputs.shape[1]} test"

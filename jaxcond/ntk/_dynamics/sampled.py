@@ -31,8 +31,9 @@ _ROUND, _MOST_ROUNDS, _WANTED_ERROR = 32, 4, 0.01
 _WIDER, _LARGE = 4, 256
 # An affordable network has up to so many parameters, and its kernel takes about so many products.
 _MOST_PARAMETERS, _MOST_WORK = 2**23, 2**33
-# A kernel whose size goes as a smaller power of the width may still be nearing its limit.
-_LEAST_GROWTH = 0.1
+# Powers of the width. A kernel whose size changes by less than the first is nearing a limit, and
+# one that changes by more than the second is not.
+_LEAST_GROWTH, _PLAIN_GROWTH = 0.1, 0.5
 _PROBES = 8
 # Matrices held at once: the groups of two widths, and each group's eigenvectors.
 _COPIES = 5 * GROUPS
@@ -42,7 +43,6 @@ _MOST_AUTOMATIC_ENTRIES, _CACHED_ENTRIES = 2**23, 2**26
 class KernelSample(NamedTuple):
     """Kernels of fresh networks of one width. A sketch is a kernel times a few fixed vectors."""
 
-    width: int
     group_means: Float[np.ndarray, "groups all_rows rows"]
     sketches: Float[np.ndarray, "networks numbers"]
 
@@ -77,6 +77,7 @@ class Sampler:
         self._parameters = functools.cache(self._count_parameters)
         self._activations = functools.cache(self._count_activations)
         self._samples: dict[int, KernelSample] = {}
+        self._sketches: dict[int, np.ndarray] = {}
         self._between = functools.lru_cache(1)(self._reference_between)
 
     def hindrance(self, width: int, task: Task) -> str | None:
@@ -113,26 +114,43 @@ class Sampler:
         )
 
     def _grows(self, narrower: int, large: int) -> bool:
-        """Whether the kernel's size changes with the width, up or down."""
-        sizes = [np.linalg.norm(self.sample(each).sketches, axis=1) for each in (narrower, large)]
-        if not all(each.any() for each in sizes):
+        """Whether the kernel's size changes with the width, up or down, and nears no limit."""
+        if not (self.sketches(narrower).any() and self.sketches(large).any()):
             return False
-        exponent = exponent_between(sizes[0], sizes[1], large / narrower)
-        return exponent.low > _LEAST_GROWTH or exponent.high < -_LEAST_GROWTH
+        growth = self._growth(narrower, large)
+        if growth.low <= _LEAST_GROWTH and growth.high >= -_LEAST_GROWTH:
+            return False
+        if abs(growth.value) > _PLAIN_GROWTH or large == 2 * narrower:
+            return True
+        first, second = (self._growth(each, 2 * each) for each in (narrower, large // 2))
+        # Near a limit, the exponent halves as the width doubles. That of a growth does not fall.
+        # Taking a bias for growth would hide it, so halving must be ruled out.
+        may_halve = second.low <= first.high / 2 and second.high >= first.low / 2
+        return not may_halve and abs(second.value) > 0.75 * abs(first.value)
+
+    def _growth(self, narrow: int, wide: int) -> Estimate:
+        before, after = (np.linalg.norm(self.sketches(each), axis=1) for each in (narrow, wide))
+        return exponent_between(before, after, wide / narrow)
 
     def _reference_between(self, narrower: int | None, width: int) -> SampledKernel:
-        sample = self.sample(width)
+        sample = self._sample(width)
         return SampledKernel(
             mean=_frozen(sample.group_means.mean(axis=0)),
             width=width,
             networks=len(sample.sketches),
             group_means=tuple(map(_frozen, sample.group_means)),
-            narrower=_frozen(self.sample(narrower).group_means.mean(axis=0)) if narrower else None,
+            narrower=_frozen(self._sample(narrower).group_means.mean(axis=0)) if narrower else None,
             # With a bias of c/width, this share of the two means' difference is the wider's bias.
             bias_share=narrower / (width - narrower) if narrower else 0.0,
         )
 
-    def sample(self, width: int) -> KernelSample:
+    def sketches(self, width: int) -> Float[np.ndarray, "networks numbers"]:
+        """Those of this width's sample. They are small, so all are kept."""
+        if width not in self._sketches:
+            self._sketches[width] = self._sample(width).sketches
+        return self._sketches[width]
+
+    def _sample(self, width: int) -> KernelSample:
         """The samples that were used last are kept, as far as memory allows."""
         sample = self._samples[width] = self._samples.pop(width, None) or self._draw(width)
         while len(self._samples) > max(2, _CACHED_ENTRIES // sample.group_means.size):
@@ -165,7 +183,7 @@ class Sampler:
             sketches.append(np.ravel(matrix @ probes))
             if len(sketches) % _ROUND == 0 and _is_enough(np.array(sketches)):
                 break
-        return KernelSample(width, sums / (len(sketches) / GROUPS), np.array(sketches))
+        return KernelSample(sums / (len(sketches) / GROUPS), np.array(sketches))
 
     def _count_activations(self, width: int) -> int:
         """In one backward pass for each row of the kernel."""
@@ -207,7 +225,8 @@ def _kernel_shape(task: Task) -> tuple[int, int]:
 
 
 def _is_enough(sketches: Float[np.ndarray, "networks numbers"]) -> bool:
-    return np.mean(relative_distances(sketches) ** 2) / (len(sketches) - 1) <= _WANTED_ERROR**2
+    variance = float(np.mean(relative_distances(sketches) ** 2))
+    return variance / (len(sketches) - 1) <= _WANTED_ERROR**2
 
 
 def _frozen(matrix: Float[np.ndarray, "all_rows rows"]) -> FrozenKernel:

@@ -45,7 +45,7 @@ class KernelScatter:
         narrower, wide = sampler.widths_for(widths[-1])
         far_enough = [width for width in widths if _LEVER * width <= wide]
         narrow = max(far_enough, default=min(narrower, widths[0]))
-        before, after = (relative_distances(sampler.sample(w).sketches) for w in (narrow, wide))
+        before, after = (relative_distances(sampler.sketches(w)) for w in (narrow, wide))
         does_scatter = min(before.mean(), after.mean()) > _NO_SCATTER
         return KernelScatter(
             (narrow, wide),

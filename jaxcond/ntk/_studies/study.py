@@ -50,6 +50,7 @@ class Problems:
         # One optimizer for each width, so that its seeds share their compiled programs.
         self.optimizer_at = functools.cache(functools.partial(at_width, optimizer))
         self.first = functools.lru_cache(1)(self._first)
+        self._first_probe = functools.cache(lambda width: _probe_limit(self.first(width).task))
 
     def _first(self, width: int) -> Problem:
         task = self.networks.task(width, 0)
@@ -73,19 +74,24 @@ class Problems:
         is_shared = first.against == "sampled" or task.is_like(first.task)
         if is_shared and first.has_infinite_width:
             # For the first network too, so that further seeds compile nothing.
-            is_shared = _have_one_limit(first.task, task)
+            is_shared = self._has_first_limit(width, task)
         if task is first.task:
             return first
         return first.with_task(task) if is_shared else self._alone(width, task, first.no_formula)
 
+    def _has_first_limit(self, width: int, task: Task) -> bool:
+        """Where the weights' law is measured from their values, each network has its own."""
+        first = self._first_probe(width)
+        own = first if task is self.first(width).task else _probe_limit(task)
+        return bool(first.any()) and np.allclose(own, first, rtol=1e-12, atol=0)
 
-def _have_one_limit(first: Task, other: Task) -> bool:
-    """Where the weights' law is measured from their values, each network has a limit of its own."""
+
+def _probe_limit(task: Task) -> np.ndarray:
+    """The infinite-width kernel of two examples, or 0 if the network has none."""
     try:
-        kernels = [limit_matrices(each.network, each.x[:2], None).ntk for each in (first, other)]
+        return np.asarray(limit_matrices(task.network, task.x[:2], None).ntk)
     except InputError:
-        return False
-    return np.allclose(*kernels, rtol=1e-12, atol=0) and bool(np.any(kernels[0]))
+        return np.zeros(())
 
 
 class Training(NamedTuple):

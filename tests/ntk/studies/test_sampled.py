@@ -142,6 +142,29 @@ def test_a_growing_kernel_is_sampled_at_the_runs_own_width():
     assert run.kernel_ratio == pytest.approx(1, abs=0.5) and report.error < 0.3
 
 
+@pytest.mark.parametrize(
+    ("size", "width"),
+    [(lambda w: 1 + 30 / w, 256), (lambda w: 1 - 20 / w, 256), (lambda w: 1 + w / 400, 64)],
+    ids=["a limit from above", "a limit from below", "slow growth"],
+)
+def test_a_large_bias_is_not_taken_for_growth(size, width):
+    def make_model(width, key):
+        return np.zeros((2, 3), "f4"), np.asarray(size(width) ** 0.5, "f4")
+
+    options = TaskOptions(trainable=(True, False), apply=gained)
+    sampler = sampled.Sampler(Networks(make_model, X, Y, options, jax.random.key(0)), 64)
+    reference = sampler.reference(64)
+    assert reference.width == width
+    if reference.narrower:
+        bias = reference.bias_share * (reference.narrower.top - reference.mean.top)
+        assert reference.mean.top - bias == pytest.approx(np.linalg.norm(X, 2) ** 2, rel=1e-5)
+
+
+def gained(model, x):
+    return model[1] * (model[0] @ x)
+
+
+@pytest.mark.slow
 def test_a_kernel_that_stays_random_has_no_limit_and_no_width_is_named():
     def with_random_gain(width, key):
         model, (gain,) = features(width, key), normal(key, ())
@@ -178,6 +201,7 @@ def test_a_scatter_near_its_cap_shows_no_floor():
     assert KernelScatter((16, 256), (1.7, 1.3), STAYS, None).has_limit is None
 
 
+@pytest.mark.slow
 def test_a_directory_resumes_with_more_widths_to_the_fresh_result(swept, tmp_path):
     ntk.sweep(features, widths=[16], seeds=2, directory=tmp_path, **OPTIONS)
     stored = (tmp_path / "run-16-1.json").read_bytes()
@@ -256,6 +280,23 @@ def test_it_agrees_with_the_infinite_width_kernel_within_its_stated_error():
     )
     assert np.all(np.abs(estimated.errors - exact.errors) < 3 * estimated.reference_errors)
     assert np.all(estimated.reference_errors < exact.errors / 2)
+
+
+def two_layers(weights, x):
+    return weights[1] @ jax.nn.relu(weights[0] @ x) / weights[1].shape[1] ** 0.5
+
+
+@pytest.mark.slow
+def test_each_seed_is_compared_with_the_limit_of_its_own_measured_law():
+    def make_model(width, key):
+        first, second, gain = normal(key, (width, 3), (2, width), ())
+        return first * np.exp(0.3 * gain), second
+
+    options = OPTIONS | {"apply": two_layers, "against": "infinite_width"}
+    found = ntk.sweep(make_model, widths=[64], seeds=3, **options).details.errors[0]
+    networks = Networks(make_model, X, Y, TaskOptions(apply=two_layers), jax.random.key(0))
+    models = [networks.task(64, seed).network.model() for seed in range(3)]
+    np.testing.assert_allclose(found, [ntk.check(each, **options).error for each in models], 1e-5)
 
 
 class Attention(eqx.Module):
