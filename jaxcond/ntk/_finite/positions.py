@@ -22,6 +22,7 @@ class Site(NamedTuple):
     """Where a weight is applied. Sites with equal `source` have the same inputs.
 
     `unit_axes` are the axes of `output` that come from the weight, and the others are positions.
+    `faster_step`, if there is one, computes `output` in place of the model's own step.
     """
 
     output: Slot
@@ -30,6 +31,7 @@ class Site(NamedTuple):
     source: Hashable
     inputs: Callable[[Mapping[Slot, Any]], Inputs]
     is_lookup: bool = False
+    faster_step: Callable[[Array, Array], Array] | None = None
 
     @property
     def units(self) -> int:
@@ -78,7 +80,24 @@ def _product(weight: Slot, step: Step) -> Site | None:
         input_size=math.prod(other.aval.shape[axis] for axis in summed),
         source=(other, summed),
         inputs=lambda values: _as_matrix(jnp.asarray(values[other]), summed),
+        faster_step=_with_weight_last(step, free) if side == 0 else None,
     )
+
+
+def _with_weight_last(step: Step, unit_axes: int) -> Callable[[Array, Array], Array] | None:
+    """W·x as (x·W)ᵀ. Under `vmap`, XLA would copy every result to put the examples first."""
+    params, highest = step.equation.params, jax.lax.Precision.HIGHEST
+    # Any other precision or sharding may tell the two operands apart.
+    if params["precision"] not in (None, (highest, highest)) or params["out_sharding"] is not None:
+        return None
+    contracted, batched = params["dimension_numbers"]
+    options = {**params, "dimension_numbers": (contracted[::-1], batched)}
+
+    def product(weight: Array, x: Array) -> Array:
+        swapped = step.equation.primitive.bind(x, weight, **options)
+        return jnp.moveaxis(swapped, range(-unit_axes, 0), range(unit_axes))
+
+    return product
 
 
 def _convolution(weight: Slot, step: Step) -> Site | None:

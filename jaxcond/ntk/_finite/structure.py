@@ -13,7 +13,7 @@ are kept apart where that takes less memory than their sum.
 import collections
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
 import jax
@@ -198,11 +198,14 @@ class Structure:
         return PositionFactor(inputs, cotangents, weights[0].site.input_size)
 
     def _run(self, example: Array, nudges: Mapping[Slot, Array]) -> dict[Slot, Any]:
-        return self._program.run(
-            [example, *self._leaves],
-            nudges,
-            lambda step: with_patch_derivative(step) if is_convolution(step) else step.apply,
-        )
+        faster = {site.output: site.faster_step for site in self._sites() if site.faster_step}
+
+        def function_of(step: Step) -> Callable[..., Any]:
+            if is_convolution(step):
+                return with_patch_derivative(step)
+            return faster.get(step.outputs[0], step.apply) if step.outputs else step.apply
+
+        return self._program.run([example, *self._leaves], nudges, function_of)
 
     def _flatten(self, end: Slot, cotangent: Array) -> Array:
         # Any order gives the same kernel, and that of the patches needs no copy.
