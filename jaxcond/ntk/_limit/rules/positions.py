@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,13 +49,6 @@ def _sum(parts: Sequence[Array]) -> Array:
     return functools.reduce(operator.add, parts)
 
 
-def _padded(array: Array, windows: Sequence[Window], first_axis: int) -> Array:
-    widths = [(0, 0, 0)] * array.ndim
-    for axis, window in enumerate(windows, first_axis):
-        widths[axis] = (*window.padding, window.spacing - 1)
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
-
-
 def take(index: Int[Array, " new"], term: Any, *, axes: tuple[int, ...], has_zeros: bool) -> Any:
     """The positions at `index`, and 0 where that is −1."""
 
@@ -70,25 +63,57 @@ def take(index: Int[Array, " new"], term: Any, *, axes: tuple[int, ...], has_zer
     return jax.tree.map(lambda array: functools.reduce(along, axes, array), term)
 
 
+def _fenced(function: Callable[[Array], Array], arrays: Sequence[Array]) -> list[Array]:
+    """Without a branch here, XLA would compute the step before once for every shift."""
+
+    def undefined(*arrays: Array) -> list[Array]:
+        return [jnp.full(jax.eval_shape(function, a).shape, jnp.nan, a.dtype) for a in arrays]
+
+    always = ~jnp.isnan(arrays[0].ravel()[0])
+    return jax.lax.cond(always, lambda *arrays: list(map(function, arrays)), undefined, *arrays)
+
+
+def _window_sum(array: Array, window: Window, axes: Sequence[int]) -> Array:
+    """With the same shift along all of `axes`. Padding each shift alone needs no padded copy."""
+    if (
+        window == Window(window.length, window.length)
+        and window.size > _MOST_SLICES
+        and len(axes) == 1
+    ):
+        return array.sum(axes[0], keepdims=True)
+    before, length = window.padding[0], (window.length - 1) * window.spacing + 1
+    terms = []
+    for shift in window.shifts:
+        widths, steps = [(0, 0, 0)] * array.ndim, [slice(None)] * array.ndim
+        for axis in axes:
+            widths[axis] = before - shift.start, shift.stop - before - length, window.spacing - 1
+            steps[axis] = slice(None, None, window.stride)
+        terms.append(_pad(array, widths)[tuple(steps)])
+    return _sum(terms)
+
+
+def _pad(array: Array, widths: Sequence[tuple[int, int, int]]) -> Array:
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
+
+
+def _window_sums(
+    arrays: Sequence[Array], windows: Sequence[Window], starts: Sequence[int]
+) -> Sequence[Array]:
+    """One axis at a time. Each of `starts` is the first of as many axes as there are windows."""
+    for index, window in enumerate(windows):
+        if window != Window(window.length):
+            axes = [start + index for start in starts]
+            arrays = _fenced(functools.partial(_window_sum, window=window, axes=axes), arrays)
+    return arrays
+
+
 def pool(term: Any, *, axis: int, windows: tuple[Window, ...]) -> Any:
     """Sums over windows."""
-
-    def pooled(array: Array) -> Array:
-        first = axis % array.ndim
-        before, after = array.shape[:first], array.shape[first + 1 :]
-        array = array.reshape(*before, *(window.length for window in windows), *after)
-        for each, window in enumerate(windows, first):
-            if window == Window(window.length):
-                continue
-            if window == Window(window.length, window.length) and window.size > _MOST_SLICES:
-                array = array.sum(each, keepdims=True)
-                continue
-            array = _padded(array, [window], each)
-            array = _sum([array[(slice(None),) * each + (shift,)] for shift in window.shifts])
-            array = jax.lax.optimization_barrier(array) if each == 0 else array
-        return array.reshape(*before, -1, *after)
-
-    return jax.tree.map(pooled, term)
+    arrays, structure = jax.tree.flatten(term)
+    first, lengths = axis % arrays[0].ndim, [window.length for window in windows]
+    before, after = arrays[0].shape[:first], arrays[0].shape[first + 1 :]
+    sums = _window_sums([a.reshape(*before, *lengths, *after) for a in arrays], windows, [first])
+    return structure.unflatten([array.reshape(*before, -1, *after) for array in sums])
 
 
 def mix_alike(matrix: Float[Array, "new old"], term: Any, *, axis: int) -> Any:
@@ -118,30 +143,21 @@ def diagonal(block: Block) -> Block:
 
 def window_mean(block: Block, *, windows: tuple[Window, ...], full: bool, has_ntk: bool) -> Block:
     """The mean of K(p + s, p′ + s), and of Θ, over the shifts s of a window."""
-    both, lanes = windows * (1 + full), block.covariance.shape[2:]
+    lanes, lengths = block.covariance.shape[2:], [window.length for window in windows] * (1 + full)
+    arrays = [array.reshape(*lengths, *lanes) for array in block[: 1 + has_ntk]]
     outputs = math.prod(window.outputs for window in windows)
-    shape = outputs, outputs if full else 1, *lanes
-    cuts = list(itertools.product(*(window.shifts for window in windows)))
-
-    def means(*padded: Array) -> list[Array]:
-        sums = (_sum([array[cut * (1 + full)] for cut in cuts]) for array in padded)
-        return [array.reshape(shape) / len(cuts) for array in sums]
-
-    def undefined(*padded: Array) -> list[Array]:
-        return [jnp.full(shape, jnp.nan, array.dtype) for array in padded]
-
-    lengths = [window.length for window in both]
-    padded = [_padded(array.reshape(*lengths, *lanes), both, 0) for array in block[: 1 + has_ntk]]
-    # Without a branch here, XLA would pad, and compute the layer before, once for every shift.
-    always = ~jnp.isnan(padded[0].ravel()[0])
-    covariance, *ntk = jax.lax.cond(always, means, undefined, *padded)
+    covariance, *ntk = (
+        array.reshape(outputs, -1, *lanes) / math.prod(window.size for window in windows)
+        for array in _window_sums(arrays, windows, [0, len(windows)][: 1 + full])
+    )
     return Block(covariance, ntk[0] if has_ntk else jnp.zeros(()))
 
 
 def patches(x: Float[Array, "features positions n"], *, windows: tuple[Window, ...]) -> Array:
     """What each window sees, as more features."""
     lengths = [window.length for window in windows]
-    padded = _padded(x.reshape(len(x), *lengths, -1), windows, 1)
+    widths = [(*window.padding, window.spacing - 1) for window in windows]
+    padded = _pad(x.reshape(len(x), *lengths, -1), [(0, 0, 0), *widths, (0, 0, 0)])
     cuts = itertools.product(*(window.shifts for window in windows))
     seen = jnp.concatenate([padded[(slice(None), *cut)] for cut in cuts])
     return seen.reshape(len(seen), -1, x.shape[-1])
