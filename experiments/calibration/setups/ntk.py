@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from harness import Family, Trial, draw_key, log_uniform
+from scipy import special
 
 from jaxcond import ntk
 from jaxcond._training.optimizers import PlainDescent
 
 TOLERANCE, LEVEL, EXAMPLES, FEATURES = 0.05, 0.01, 8, 3
+SAMPLED_WIDTH = 256
 KINDS = ("bent", "late", "false derivative")
 
 
@@ -149,6 +151,46 @@ def sweep(rng, faulty):
     return Trial(report, f"{label}, widths {widths}", ("constant_kernel",), ample)
 
 
+def flow_gaps(x, y, rate, steps, gains):
+    """The errors of descent under gain·xxᵀ, for each gain, against the flow under xxᵀ."""
+    values, vectors = np.linalg.eigh(x @ x.T)
+    times, targets = np.arange(steps + 1)[:, None], vectors.T @ y
+    flow = -np.expm1(-rate * values * times) * targets
+    descent = (1 - (1 - rate * gains[:, None, None] * values) ** times) * targets
+    return np.linalg.norm(descent - flow, axis=2).max(axis=1) / np.linalg.norm(flow[-1])
+
+
+def sampled_sweep(rng, faulty):
+    """Linear models, whose kernels have a scatter of order width^−½ and a bias of order 1/width."""
+    (x, y, rate), width, seeds = data(rng), int(rng.choice([16, 64])), int(rng.choice([4, 8, 32]))
+    rate, steps, bias = rate / 10, 100, rng.choice([-1, 1]) * log_uniform(rng, 0.1, 10)
+    factor = log_uniform(rng, 2, 4)
+
+    def gains(strength, at, noise):
+        return np.exp(strength * (noise * (width / at) ** 0.5 + bias * width / at))
+
+    def log_gaps(strength):
+        noise = special.ndtri((np.arange(200) + 0.5) / 200)
+        return np.log(flow_gaps(x, y, rate, steps, gains(strength, width, noise)))
+
+    # A correct set-up's gap is at most the tolerance over `factor`, even with the search's steps.
+    wanted = TOLERANCE * (factor if faulty else 0.75 / factor)
+    strength, gap = strength_for(wanted, lambda strength: np.exp(log_gaps(strength).mean()))
+
+    def make_model(at, key):
+        noise = np.random.default_rng(np.asarray(jax.random.key_data(key))).normal()
+        return np.zeros(FEATURES, "f4"), np.asarray(gains(strength, at, noise) ** 0.5, "f4")
+
+    options = {"optimizer": PlainDescent(rate), "steps": steps, "key": draw_key(rng)}
+    options |= {"apply": gained, "trainable": (True, False), "against": "sampled"}
+    report = ntk.sweep(make_model, x, y, widths=[width], seeds=seeds, **options)
+    label = f"width {width}, {seeds} seeds, gap {gap:.3g}, bias {bias:.2g} of the scatter"
+    # The reference's bias hides its share of a gap, and "breaks" allows for as much again.
+    visible = factor * (1 - 2 * width / SAMPLED_WIDTH) if faulty else factor
+    signal = np.log(visible) * np.sqrt(seeds) / log_gaps(strength).std()
+    return Trial(report, label, ("initial_kernel",), seeds > 4 and signal > 6)
+
+
 def map_depth(rng, faulty):
     """Only one cell of a faulty map is outside the tolerance."""
     error, scatter, options, label, signal = seeds_setup(rng, faulty)
@@ -199,6 +241,7 @@ FAMILIES = {
     "ntk.check": Family(check),
     "ntk.drift": Family(drift),
     "ntk.sweep": Family(sweep, LEVEL),
+    "ntk.sweep(sampled)": Family(sampled_sweep, LEVEL),
     "ntk.map_depth": Family(map_depth, LEVEL),
     "ntk.Monitor": Family(monitor),
 }
