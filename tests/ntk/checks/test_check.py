@@ -103,7 +103,8 @@ def test_lazy_catapult_and_divergence_follow_the_exact_recursion(x64, step):
     model = Bilinear(*jax.random.normal(KEY, (2, n)))
     f, top = float(model(jnp.ones(1))), float(model.u @ model.u + model.v @ model.v) / n
     rate = step / top
-    report = ntk.check(model, [[1.0]], [0.0], optimizer=optax.sgd(rate), steps=50)
+    options = {"optimizer": optax.sgd(rate), "steps": 50, "against": "linearized"}
+    report = ntk.check(model, [[1.0]], [0.0], **options)
     assert report.conditions["stable_step"].value == pytest.approx(step)
     assert report.verdict == ("holds" if step < 2 else "breaks")
     assert report.failed[:1] == (() if step < 2 else ("stable_step",))
@@ -289,7 +290,7 @@ def test_a_second_model_compiles_nothing_and_its_report_loads(compilations, tmp_
         ({"x": X[:, :3]}, r"shape \(4,\)"),
         ({"x_test": X[:, :3]}, "x_test"),
         ({"against": "limit"}, "against"),
-        ({"against": "infinite_width", "model": Bilinear(jnp.ones(2), jnp.ones(2))}, "Bilinear"),
+        ({"against": "infinite_width", "model": Bilinear(jnp.ones(2), jnp.ones(2))}, "`model.v`"),
         ({"model": jax.tree.map(lambda leaf: leaf * np.nan, shallow(8))}, "not finite"),
         ({"batch_size": 13}, "batch_size"),
         ({"steps": 0}, "steps"),
@@ -320,12 +321,12 @@ def test_drift_between_checkpoints():
         ntk.drift(before, shallow(8), X)
 
 
-def test_uniform_weights_on_one_input_leave_a_gap_that_is_named():
+def test_uniform_weights_on_one_input_meet_the_kernel_of_their_real_law():
     x, y = ntk.examples.smooth_regression(12, 1)
     model = eqx.nn.MLP(1, 1, 50_000, 1, activation=jnp.tanh, key=jax.random.key(0))
     report = ntk.check(model, x, y, steps=100, tolerance=0.01)
     condition = report.conditions["initial_kernel"]
-    assert condition.holds is False and "no width closes" in condition.message
+    assert condition.holds is True and condition.value < 0.005
 
 
 @pytest.mark.parametrize("loss", [None, cross_entropy], ids=["squared", "cross-entropy"])

@@ -200,6 +200,7 @@ def test_a_linear_model_with_dropout_is_predicted_and_its_sweep_resumes(tmp_path
             Y,
             x_test=(X_TEST, keys[6:]),
             apply=dropped,
+            against="linearized",
             widths=[3],
             seeds=2,
             steps=STEPS,

@@ -54,13 +54,13 @@ def test_the_drift_is_split_by_layer():
     assert changes == pytest.approx({"layers[0]": 3, "layers[2]": 0})
 
 
-def test_a_stock_network_meets_its_own_kernel_unless_it_was_redrawn():
+def test_a_stock_network_meets_its_own_kernel_also_when_it_was_redrawn():
     model = eqx.nn.MLP(4, 1, 4096, 1, key=jax.random.key(0))
     report = ntk.check(model, X, Y)
     assert (report.verdict, report.details.against, report.notes) == ("holds", "infinite_width", ())
     report = ntk.check(jax.tree.map(lambda w: 2 * w if eqx.is_array(w) else w, model), X, Y)
-    assert report.failed[0] == "initial_kernel"
-    assert "layers[0]" in report.conditions["initial_kernel"].message
+    assert (report.verdict, report.details.against) == ("holds", "infinite_width")
+    assert "layers[0]" in report.notes[0] and "measured" in report.notes[0]
 
 
 def test_bad_input():
