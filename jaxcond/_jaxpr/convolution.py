@@ -71,8 +71,10 @@ def _fast(step: Step) -> Callable[[Array, Array], Array]:
     def convolve(x: Array, weight: Array) -> Array:
         size = even_size(len(x), len(x) * _PATCH_NUMBERS // patch_numbers(step))
         if size == len(x):
-            return _by_patches(step, x, weight)
-        return jax.lax.map(lambda one: _by_patches(step, one[None], weight)[0], x, batch_size=size)
+            return _bypatches_of(step, x, weight)
+        return jax.lax.map(
+            lambda one: _bypatches_of(step, one[None], weight)[0], x, batch_size=size
+        )
 
     return _in_own_axes(step, convolve)
 
@@ -83,10 +85,10 @@ def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
     For the gradients of a batch of examples, one by one, XLA would run a grouped convolution,
     which is slower than the batched product.
     """
-    convolve = jax.custom_jvp(lambda x, weight: _by_patches(step, x, weight))
+    convolve = jax.custom_jvp(lambda x, weight: _bypatches_of(step, x, weight))
     convolve.defjvps(
         lambda change, _, x, weight: _native(step, change, weight),
-        lambda change, _, x, weight: _by_patches(step, x, change),
+        lambda change, _, x, weight: _bypatches_of(step, x, change),
     )
     return _in_own_axes(step, convolve)
 
@@ -109,11 +111,11 @@ def _native(step: Step, x: Array, weight: Array) -> Array:
     return step.equation.primitive.bind(x, jnp.moveaxis(weight, 0, -2), **options)
 
 
-def _by_patches(step: Step, x: Array, weight: Array) -> Array:
+def _bypatches_of(step: Step, x: Array, weight: Array) -> Array:
     params, dtype = step.equation.params, step.outputs[0].aval.dtype
     channels, *window, inputs = weight.shape
     groups, taps = params["feature_group_count"], math.prod(window)
-    patches = _patches(params, x, window)
+    patches = patches_of(params, x, window)
     grouped = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
     output = jax.lax.dot_general(
         grouped.reshape(groups, -1, taps * inputs),
@@ -125,7 +127,7 @@ def _by_patches(step: Step, x: Array, weight: Array) -> Array:
     return output.transpose(1, 0, 2).reshape(*patches.shape[: x.ndim - 1], channels)
 
 
-def _patches(
+def patches_of(
     params: Mapping[str, Any], x: Float[Array, "batch *space channels"], window: list[int]
 ) -> Float[Array, "batch *positions_then_window channels"]:
     edges = zip(params["padding"], params["lhs_dilation"], strict=True)

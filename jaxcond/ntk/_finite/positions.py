@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._jaxpr.convolution import _patches, channel_axis, is_convolution
+from ..._jaxpr.convolution import channel_axis, is_convolution, patches_of
 from ..._jaxpr.program import Slot, Step
 
 Inputs = Float[Array, "positions input"] | Int[Array, " positions"]
@@ -111,7 +111,9 @@ def _convolution(weight: Slot, step: Step) -> Site | None:
     position_axes = [out_batch, *out_space]
 
     def inputs(values: Mapping[Slot, Any]) -> Inputs:
-        patches = _patches(params, jnp.transpose(values[images], (batch, *space, channels)), window)
+        patches = patches_of(
+            params, jnp.transpose(values[images], (batch, *space, channels)), window
+        )
         patches = patches.reshape(*patches.shape[: len(position_axes)], input_size)
         # The positions must come in the order that the output has them.
         order = sorted(range(len(position_axes)), key=position_axes.__getitem__)

@@ -414,6 +414,12 @@ def transformer_block(net, x):
     return layer_norm(net, h).mean(0)
 
 
+@among(READ, LINES)
+def a_step_beside_its_own_input(net, x):
+    h = net.dense(x)
+    return mixed(jnp.sign(h) + h[::-1])
+
+
 # No rule, or no limit.
 
 

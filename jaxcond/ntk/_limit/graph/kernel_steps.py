@@ -218,12 +218,10 @@ def _share_samples(one: Activation, two: Activation) -> bool:
 def _as_multiple(request: Between, node: Node, axis: int) -> Recipe | None:
     """Where, as far as the other signal can tell, `node` is a plain multiple of an input."""
     other = request.two if axis == FIRST else request.one
+    side = "ones" if axis == FIRST else "twos"
     if isinstance(node, Product) and (found := node.factor_apart_from(other)):
-        factor, rest = Mean(found[0]), found[1]
-    elif isinstance(node, Activation) and other.is_gaussian:
-        # Stein's lemma.
-        factor, rest = Mean(node, of_slope=True), node.input
-    else:
-        return None
-    side: dict[str, list[Request]] = {"ones" if axis == FIRST else "twos": [factor]}
-    return recipe(blocks.times, _replaced(request, axis, rest), **side)
+        return recipe(blocks.times, _replaced(request, axis, found[1]), **{side: [Mean(found[0])]})
+    if isinstance(node, Activation) and other.is_gaussian:
+        values: list[Request] = [Std(node.input), Mean(node, "product"), Mean(node, "slope")]
+        return recipe(blocks.with_gaussian, _replaced(request, axis, node.input), **{side: values})
+    return None

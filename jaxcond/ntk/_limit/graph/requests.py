@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
+from ..rules.kinks import Moment
 from ..rules.quadrature import NumericalRule
 from .plain import Function, Plain
 from .signals import Atom, Node
@@ -50,10 +51,10 @@ class Prepared(Request):
 @final
 @dataclasses.dataclass(frozen=True)
 class Mean(Request):
-    """The mean over the units; for an activation, that of its slope if `of_slope`."""
+    """The mean over the units. An activation also has other moments."""
 
     node: Node
-    of_slope: bool = False
+    moment: Moment = "value"
 
 
 @final

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from ..rules import activations, base, blocks, few_inputs, inputs, positions, quadrature
 from ..rules.base import AbstractRule
+from ..rules.kinks import Moment
 from .linear_steps import VALUE, as_dense, linear_recipe
 from .plain import Average, Computed, Constant, Function, NoRule, Plain
 from .requests import Between, Index, Loadings, Mean, Prepared, Recipe, Request, Std, Value, recipe
@@ -86,14 +87,14 @@ def _prepared(node: Node) -> Recipe:
     return recipe(base.prepare_sum, *map(Std, node.inputs))
 
 
-def _mean(node: Node, of_slope: bool) -> Recipe:
+def _mean(node: Node, moment: Moment) -> Recipe:
     match node:
         case Level():
             return recipe(blocks.total, Value(node.values))
         case Mask():
             return recipe(blocks.filled, Index(), numbers=[node.mean], shape=(node.size,))
         case Activation(sampled=()) if node.kind.is_exp:
-            return recipe(activations.exp_mean, Std(node.input))
+            return recipe(activations.exp_mean, Std(node.input), moment=moment)
         case Activation(sampled=()):
             function, kinks = node.kind.function, node.kind.kinks
             return recipe(
@@ -101,7 +102,7 @@ def _mean(node: Node, of_slope: bool) -> Recipe:
                 Std(node.input),
                 function=function,
                 kinks=kinks,
-                of_slope=of_slope,
+                moment=moment,
             )
         case Activation():
             return recipe(
@@ -109,7 +110,7 @@ def _mean(node: Node, of_slope: bool) -> Recipe:
                 Loadings(node),
                 numbers=[units_of(node)],
                 function=node.kind.function,
-                of_slope=of_slope,
+                moment=moment,
             )
         case Product():
             return recipe(blocks.own_products, _own(*node.inputs))
@@ -157,7 +158,7 @@ def value_recipe(request: Request) -> Recipe:
             return recipe(base.prepare, Std(node.input), numbers=[rule])
         case Prepared(node):
             return _prepared(node)
-        case Mean(node, of_slope):
-            return _mean(node, of_slope)
+        case Mean(node, moment):
+            return _mean(node, moment)
     assert isinstance(request, Loadings)
     return _loadings(request)

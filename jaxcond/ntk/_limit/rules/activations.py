@@ -13,6 +13,7 @@ from scipy import special
 
 from ...._device.precision import epsilon
 from .base import AbstractRule, Pairs, PerExample, Side, Tile, reciprocal, root
+from .kinks import Moment
 
 # (std₁, std₂, gap) to E[φ(u)φ(v)] and E[φ′(u)φ′(v)].
 Moments = Callable[[Array, Array, Array], tuple[Array, Array]]
@@ -125,8 +126,8 @@ def _exp(std1: Array, std2: Array, gap: Array) -> tuple[Array, Array]:
     return values, values
 
 
-def exp_mean(std: PerExample) -> PerExample:
-    return jnp.exp(std**2 / 2)
+def exp_mean(std: PerExample, *, moment: Moment) -> PerExample:
+    return jnp.exp(std**2 / 2) * (std**2 if moment == "product" else 1)
 
 
 EXP = SmoothRule(_exp)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .base import Block, DenseRule, Pairs, PerExample, root
+from .base import Block, DenseRule, Pairs, PerExample, reciprocal, root
 
 
 def dense_block(rule: DenseRule, block: Block) -> Block:
@@ -22,6 +22,14 @@ def product_block(first: Block, second: Block) -> Block:
     """Of two independent factors."""
     ntk = first.ntk * second.covariance + first.covariance * second.ntk
     return Block(first.covariance * second.covariance, ntk)
+
+
+def with_gaussian(std: Array, product: Array, slope: Array, block: Block) -> Block:
+    """Between φ(u) and a Gaussian, from the `block` between u and it, E[u·φ(u)] and E[φ′(u)].
+
+    Stein's lemma makes the two factors equal, but not if φ jumps or has a derivative rule.
+    """
+    return Block(product * reciprocal(std**2) * block.covariance, slope * block.ntk)
 
 
 def outer_block(one: Array, two: Array) -> Block:

@@ -15,7 +15,7 @@ from scipy import special
 from ...._device.precision import MATMUL_PRECISION
 from .base import Block, PerExample
 from .inputs import mean_products
-from .kinks import Elementwise, value_and_slope
+from .kinks import Elementwise, Moment, term_of_mean, value_and_slope
 
 Quantiles = tuple[float, ...] | None
 Units = Float[Array, "batches units weights"]
@@ -46,15 +46,17 @@ def stacked(*loadings: Array) -> Array:
     return jnp.concatenate(loadings)
 
 
-def _activity(function: Elementwise, units: Array, loadings: Array) -> tuple[Array, Array]:
-    return value_and_slope(function, jnp.tensordot(units, loadings, 1, precision=MATMUL_PRECISION))
+def _sums(units: Array, loadings: Array) -> Array:
+    return jnp.tensordot(units, loadings, 1, precision=MATMUL_PRECISION)
 
 
 def sampled_mean(
-    units: Units, loadings: Array, *, function: Elementwise, of_slope: bool
+    units: Units, loadings: Array, *, function: Elementwise, moment: Moment
 ) -> PerExample:
     """`loadings` are the factors of each weight in the activation's argument."""
-    means = jax.lax.map(lambda batch: _activity(function, batch, loadings)[of_slope].mean(0), units)
+    means = jax.lax.map(
+        lambda batch: term_of_mean(function, _sums(batch, loadings), moment).mean(0), units
+    )
     return means.mean(axis=0)
 
 
@@ -63,7 +65,9 @@ def sampled_block(
 ) -> Block:
     @jax.checkpoint
     def add(total: tuple[Array, ...], batch: Array) -> tuple[tuple[Array, ...], None]:
-        one, two = (_activity(function, batch, each) for each in (loadings1, loadings2))
+        one, two = (
+            value_and_slope(function, _sums(batch, each)) for each in (loadings1, loadings2)
+        )
         return jax.tree.map(lambda sum_, a, b: sum_ + mean_products(a, b), total, one, two), None
 
     values, slopes = jax.lax.scan(add, (jnp.zeros_like(block.ntk),) * 2, units)[0]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from ...._device.precision import float64_scope
 from ...._errors import InputError
 
 Elementwise = Callable[[Array], Array]
+# The mean of φ(t), of φ′(t), or of t·φ(t).
+Moment = Literal["value", "slope", "product"]
 
 _REACH = 64.0
 _CELLS = 512
@@ -28,6 +31,11 @@ def value_and_slope(function: Elementwise, t: Array) -> tuple[Array, Array]:
         return function(t.ravel()).reshape(t.shape).astype(t.dtype)
 
     return jax.jvp(on_vector, (t,), (jnp.ones_like(t),))
+
+
+def term_of_mean(function: Elementwise, t: Array, moment: Moment) -> Array:
+    value, slope = value_and_slope(function, t)
+    return {"value": value, "slope": slope, "product": value * t}[moment]
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from ...._device.precision import epsilon
 from .activations import from_moments
 from .base import AbstractRule, Block, Pairs, PerExample, Side, reciprocal, root
-from .kinks import Elementwise, value_and_slope
+from .kinks import Elementwise, Moment, term_of_mean, value_and_slope
 
 _BLOCKS, _BLOCK_TERMS = 32, 16
 _EXAMPLES_AT_ONCE, _PAIRS_AT_ONCE = 32, 16
@@ -188,12 +188,12 @@ class NumericalRule(AbstractRule):
 
 
 def normal_mean(
-    std: PerExample, *, function: Elementwise, kinks: tuple[float, ...], of_slope: bool
+    std: PerExample, *, function: Elementwise, kinks: tuple[float, ...], moment: Moment
 ) -> PerExample:
-    """E[φ(u)], or E[φ′(u)], for u normal with mean 0."""
+    """For an argument that is normal with mean 0."""
     edges = NumericalRule(function, kinks)._edges(std.dtype)
     z, weights = _normal_rule(_merge(_FINE_EDGES[::2], edges[None, None], std[..., None]), 8)
-    return (weights * value_and_slope(function, std[..., None] * z)[of_slope]).sum(axis=-1)
+    return (weights * term_of_mean(function, std[..., None] * z, moment)).sum(axis=-1)
 
 
 def _blurred_elu(mean: Float[Array, " nodes"], std: Array) -> tuple[Array, Array]:
