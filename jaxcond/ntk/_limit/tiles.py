@@ -38,9 +38,9 @@ def require_room(schedule: Schedule, dtype: np.dtype) -> None:
 
 
 def _pairs_at_once(schedule: Schedule, *, own: bool) -> int:
-    pairs = by_device(cpu=2**17, accelerator=2**24) // schedule.entries(own=own)
-    # A few lanes would fill no vector register. With one, the positions do.
-    return pairs if pairs >= _LEAST_LANES else 1
+    room, entries = by_device(cpu=2**17, accelerator=2**24), schedule.entries(own=own)
+    # A few lanes would fill no vector register. With one, the positions of a large image do.
+    return max(room // entries, _LEAST_LANES) if entries <= 4 * room else 1
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5))
@@ -65,17 +65,7 @@ def fill_kernels(
     def compute(top: Array, left: Array) -> Block:
         left += 0 if is_symmetric else shape[0]
         ones, twos = sides_at(top, height), sides_at(left, width)
-        return _square(
-            schedule,
-            numbers,
-            spread(ones, -1),
-            twos,
-            (height, width),
-            dtype,
-            top,
-            left,
-            is_symmetric,
-        )
+        return _square(schedule, numbers, spread(ones, -1), twos, (height, width), dtype, top, left)
 
     def fill(kernels: Block, corner: Array) -> tuple[Block, None]:
         top, left = corner
@@ -134,7 +124,6 @@ def _square(
     dtype: np.dtype,
     top: Array,
     left: Array,
-    is_symmetric: bool,
 ) -> Block:
     """One tile. On the diagonal, only its upper triangle need be right."""
     pairs, always = _pairs_at_once(schedule, own=False), top >= 0
@@ -152,10 +141,10 @@ def _square(
     if schedule.entries(own=False) == 1:
         return crossed(ones, twos, *shape)
     if schedule.crosses_positions:
-        return _by_pairs(
-            block, ones, twos, shape, dtype, pairs, (top == left) if is_symmetric else None
-        )
-    width, lefts = cover(shape[1], min(pairs, max(_LEAST_COLUMNS, math.isqrt(pairs))))
+        return _by_pairs(block, ones, twos, shape, dtype, pairs, top == left)
+    # Whole vectors along the columns, even if the last two blocks then overlap.
+    width = min(shape[1], pairs, max(_LEAST_COLUMNS, 2 ** math.ceil(math.log2(pairs) / 2)))
+    lefts = np.minimum(np.arange(0, shape[1], width), shape[1] - width)
     height, tops = cover(shape[0], pairs // width)
 
     @jax.checkpoint
@@ -183,39 +172,30 @@ def _by_pairs(
     shape: tuple[int, int],
     dtype: np.dtype,
     most: int,
-    is_diagonal: Array | None,
+    is_diagonal: Array,
 ) -> Block:
     """From a list of pairs, which wastes none. Gathering them costs little beside P² entries."""
     rows, columns = np.indices(shape, np.int32).reshape(2, -1)
     upper = int((rows <= columns).sum())
     order = np.argsort(rows > columns, kind="stable")
     lanes = min(most, upper)
-    places = np.resize(
-        np.stack([rows, columns], axis=1)[order], (math.ceil(len(rows) / lanes), lanes, 2)
-    )
+    order = np.pad(order, (0, -len(order) % lanes), "edge")
+    places = np.stack([rows, columns], axis=1)[order].reshape(-1, lanes, 2)
 
-    @jax.checkpoint
-    def compute(places: Array) -> Block:
-        first, second = (
-            jax.tree.map(
-                lambda a, index=index: jnp.take(a, index, -1, mode="clip")[..., None, :], sides
-            )
-            for sides, index in zip((ones, twos), places.T, strict=True)
-        )
-        return block(first, second, 1, lanes)
+    def gathered(sides: Sides, index: Array) -> Sides:
+        return jax.tree.map(lambda a: jnp.take(a, index, -1, mode="clip")[..., None, :], sides)
 
     def fill(kernels: Block, item: tuple[Array, Array]) -> tuple[Block, None]:
-        places, is_lower = item
-        is_needless = False if is_diagonal is None else is_diagonal & is_lower
-
-        def filled(kernels: Block) -> Block:
-            return jax.tree.map(
-                lambda k, new: k.at[places[:, 0], places[:, 1]].set(new[0]),
-                kernels,
-                compute(places),
-            )
-
-        return jax.lax.cond(is_needless, lambda kernels: kernels, filled, kernels), None
+        (rows, columns), is_lower = item[0].T, item[1]
+        # The branch also keeps XLA from gathering once for every entry.
+        found = jax.lax.cond(
+            is_diagonal & is_lower,
+            lambda *_: _zeros((1, lanes), dtype),
+            jax.checkpoint(lambda first, second: block(first, second, 1, lanes)),
+            gathered(ones, rows),
+            gathered(twos, columns),
+        )
+        return jax.tree.map(lambda k, new: k.at[rows, columns].set(new[0]), kernels, found), None
 
     is_lower = np.arange(len(places)) * lanes >= upper
     return jax.lax.scan(fill, _zeros(shape, dtype), (jnp.asarray(places), jnp.asarray(is_lower)))[0]

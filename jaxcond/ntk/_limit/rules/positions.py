@@ -100,10 +100,12 @@ def _window_sums(
     arrays: Sequence[Array], windows: Sequence[Window], starts: Sequence[int]
 ) -> Sequence[Array]:
     """One axis at a time. Each of `starts` is the first of as many axes as there are windows."""
-    for index, window in enumerate(windows):
-        if window != Window(window.length):
-            axes = [start + index for start in starts]
-            arrays = _fenced(functools.partial(_window_sum, window=window, axes=axes), arrays)
+    moving = [item for item in enumerate(windows) if item[1] != Window(item[1].length)]
+    for turn, (index, window) in enumerate(moving):
+        axes = [start + index for start in starts]
+        summed = functools.partial(_window_sum, window=window, axes=axes)
+        # A fence keeps its result too, so the next sum needs none.
+        arrays = list(map(summed, arrays)) if turn % 2 else _fenced(summed, arrays)
     return arrays
 
 
@@ -166,10 +168,12 @@ def patches(x: Float[Array, "features positions n"], *, windows: tuple[Window, .
 def flatten(block: Block, *, merged: int, full: bool) -> Block:
     """Each run of `merged` positions becomes more units of one position."""
 
+    if not full:
+        windows = Window(len(block.covariance) // merged), Window(merged, merged)
+        return jax.tree.map(lambda sums: sums / merged, pool(block, axis=0, windows=windows))
+
     def mean(array: Array) -> Array:
         kept, lanes = len(array) // merged, array.shape[2:]
-        if not full:
-            return array.reshape(kept, merged, 1, *lanes).mean(axis=1)
         return jnp.trace(array.reshape(kept, merged, -1, merged, *lanes), axis1=1, axis2=3) / merged
 
     return jax.tree.map(mean, block)
