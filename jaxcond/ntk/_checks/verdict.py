@@ -92,7 +92,7 @@ def remarks(run: CheckDetails) -> list[str]:
     if run.off_law:
         notes.append(
             f"{run.off_law} The infinite-width kernel describes freshly drawn weights: for trained "
-            'or re-initialised ones, use `against="linearized"`.'
+            'ones, use `against="linearized"`.'
         )
     if run.unlearnable is not None and run.unlearnable > 1e-6:
         notes.append(

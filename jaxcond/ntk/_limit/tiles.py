@@ -40,7 +40,7 @@ def require_room(schedule: Schedule, dtype: np.dtype) -> None:
 def _pairs_at_once(schedule: Schedule, *, own: bool) -> int:
     room, entries = by_device(cpu=2**17, accelerator=2**24), schedule.entries(own=own)
     # A few lanes would fill no vector register. With one, the positions of a large image do.
-    return max(room // entries, _LEAST_LANES) if entries <= 4 * room else 1
+    return max(room // entries, _LEAST_LANES) if entries <= room else 1
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5))

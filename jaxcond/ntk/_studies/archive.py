@@ -82,6 +82,8 @@ class SweepArchive(AbstractArchive[list[CheckDetails]]):
 
     def agree(self, stored: list[CheckDetails], fresh: list[CheckDetails]) -> bool:
         (old,), (new,) = stored, fresh
+        if _may_have_another_limit(old):
+            return _is_close(old.losses[0], new.losses[0], new)
         if old.diverged_at is not None or new.diverged_at is not None:
             # Overflow amplifies rounding, so only the first steps can be compared.
             is_alike = (old.diverged_at is None) == (new.diverged_at is None)
@@ -105,6 +107,8 @@ class SweepArchive(AbstractArchive[list[CheckDetails]]):
         (run,), problem = stored, self._problems.of(width, task)
         if not _is_close(run.losses[0], problem.start.loss_at(problem.start.rows), run):
             raise Mismatch("another model or loss")
+        if _may_have_another_limit(run):
+            return None
         if run.output_groups != OutputGroups.of(problem).members.shape[1]:
             return None
         changes = {"kernel_ratio": problem.kernels.ratio}
@@ -114,6 +118,12 @@ class SweepArchive(AbstractArchive[list[CheckDetails]]):
             changes["learning_rate"] = response.learning_rate
             changes["stability_limit"] = response.stability_limit
         return [run.replace(**changes)]
+
+
+def _may_have_another_limit(run: CheckDetails) -> bool:
+    """Stored runs may have assumed a law that their weights did not follow, and set their learning
+    rate by it. Unless its fingerprint is unchanged, such a run is replaced by a fresh one."""
+    return bool(run.off_law or run.uniform_inputs)
 
 
 def _is_close(stored: object, fresh: object, run: CheckDetails, floor: float = 0.0) -> bool:

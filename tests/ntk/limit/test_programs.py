@@ -1,5 +1,7 @@
 """Kernels read from hand-written code are those of real wide networks, or are refused."""
 
+import contextlib
+import functools
 import re
 
 import equinox as eqx
@@ -11,6 +13,9 @@ from jaxcond import InputError, nn, ntk
 
 from .programs import READ, REFUSED, RIGHT_OR_REFUSED, VECTORS
 from .wide_networks import WIDTH, assert_is_the_limit, model_of, wide_kernels
+
+# The programs are shared out, so that several workers can take them.
+PARTS = 4
 
 
 def test_wide_networks_admit_a_known_kernel_and_not_one_a_tenth_off():
@@ -27,13 +32,25 @@ def test_wide_networks_admit_a_known_kernel_and_not_one_a_tenth_off():
         assert not estimate.admits(1.1 * kernel)
 
 
-@pytest.mark.parametrize("name", READ)
-def test_the_kernel_is_that_of_wide_networks(name):
-    body, x, _ = READ[name]
-    for estimate in assert_is_the_limit(lambda model: ntk.analytic(model, x), body, x):
-        assert np.all(estimate.tolerance < 0.07 * estimate.size)
+@contextlib.contextmanager
+def naming(program):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In the program `{program}`.")
+        raise
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_kernel_is_that_of_wide_networks(part):
+    for name, (body, x, _) in list(READ.items())[part::PARTS]:
+        with naming(name):
+            estimates = assert_is_the_limit(functools.partial(ntk.analytic, x1=x), body, x)
+            assert all(np.all(each.tolerance < 0.07 * each.size) for each in estimates)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "array"),
     [
@@ -80,10 +97,11 @@ def test_a_refusal_names_the_operation_and_its_line(name):
     assert set(map(int, named)) & set(program.lines()), refusal.value
 
 
-@pytest.mark.parametrize("name", RIGHT_OR_REFUSED)
-def test_a_program_at_the_edge_of_the_rules_is_right_or_refused(name):
-    body, x, _ = RIGHT_OR_REFUSED[name]
-    try:
-        assert_is_the_limit(lambda model: ntk.analytic(model, x), body, x)
-    except InputError as refusal:
-        assert re.search(r"(programs|wide_networks)\.py:\d+", str(refusal))
+@pytest.mark.slow
+def test_a_program_at_the_edge_of_the_rules_is_right_or_refused():
+    for name, (body, x, _) in RIGHT_OR_REFUSED.items():
+        with naming(name):
+            try:
+                assert_is_the_limit(functools.partial(ntk.analytic, x1=x), body, x)
+            except InputError as refusal:
+                assert re.search(r"(programs|wide_networks)\.py:\d+", str(refusal))

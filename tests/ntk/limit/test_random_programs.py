@@ -11,6 +11,7 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.nn import gelu, relu, sigmoid, softmax
 
@@ -128,6 +129,7 @@ def outcome(seed):
     return "returned"
 
 
+@pytest.mark.slow
 def test_random_programs_are_right_or_refused_in_fair_shares():
     tally = collections.Counter(map(outcome, SEEDS))
     assert tally["returned"] >= 0.4 * len(SEEDS)

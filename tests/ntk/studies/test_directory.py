@@ -232,3 +232,11 @@ def test_a_directory_in_format_1_is_refused_after_an_edit_that_its_probes_miss(t
     with pytest.raises(InputError, match="repeated"):
         sweep(tmp_path, loss=flat_near_the_targets)
     assert contents(tmp_path) == before
+
+
+def test_runs_that_assumed_the_wrong_law_are_made_again(tmp_path, whole):
+    sweep(tmp_path)
+    for path in tmp_path.glob("run-*.json"):
+        stale = {"uniform_inputs": 4, "error": 0.9, "fingerprint": "of another kernel"}
+        path.write_text(json.dumps(json.loads(path.read_text()) | stale))
+    assert sweep(tmp_path).to_json() == whole
