@@ -35,6 +35,20 @@ def equations(steps: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
             yield from equations(body.eqns)
 
 
+def scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried.
+
+    Versions of JAX record these differently, but only stacked arrays lose an axis inside the loop.
+    """
+
+    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+
+    body = opened(equation.params["jaxpr"])[0]
+    carried = unstacked(equation.outvars, body.outvars)
+    return unstacked(equation.invars, body.invars) - carried, carried
+
+
 def coarsest_in(steps: Iterable[core.JaxprEqn], results: Sequence[Any] = ()) -> np.dtype:
     """The least precise dtype in `results` or read by a step, such as a closed-over constant's."""
     variables = [*results, *(item for step in steps for item in step.invars)]

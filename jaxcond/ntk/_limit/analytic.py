@@ -82,19 +82,19 @@ def analytic(
     print(ntk.analytic(model, jax.random.normal(c, (5, 20))).ntk.shape)  # (5, 5)
     ```
     """
-    table, (x1, x2) = checked_inputs(False, x1=x1, x2=x2)
+    table, (rows, columns) = checked_inputs(False, x1=x1, x2=x2)
     tile = None if tile is None else count("tile", tile)
-    if x2 is not None and x2.shape[1:] != x1.shape[1:]:
+    if columns is not None and columns.shape[1:] != rows.shape[1:]:
         raise InputError(
-            f"`x2` holds examples of shape {x2.shape[1:]}, but `x1` of shape {x1.shape[1:]}. "
-            "Give both the same features."
+            f"`x2` holds examples of shape {columns.shape[1:]}, but `x1` of shape "
+            f"{rows.shape[1:]}. Give both the same features."
         )
-    arrays = jax.tree.leaves((x1, x2) if table is None else table.examples)
+    arrays = jax.tree.leaves((rows, columns) if table is None else table.examples)
     dtype = working_dtype(*filter(is_floating, arrays))
-    if x2 is not None and x1.dtype != x2.dtype:
-        x1, x2 = (x.astype(working_dtype(x1, x2)) for x in (x1, x2))
+    if columns is not None and rows.dtype != columns.dtype:
+        rows, columns = (x.astype(working_dtype(rows, columns)) for x in (rows, columns))
     network = Network.of(model, trainable, apply, table)
-    return Limit.of(network, read_model(network, x1, dtype))(x1, x2, dtype, tile)
+    return Limit.of(network, read_model(network, rows, dtype))(rows, columns, dtype, tile)
 
 
 @final

@@ -80,7 +80,7 @@ def read_model(network: Network, x: Any, dtype: Any = np.float32) -> Reading:
 
 
 def _traced_dtype(array: Any, dtype: Any) -> Any:
-    own = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    own: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return jnp.promote_types(own, dtype) if is_floating(array) else own
 
 

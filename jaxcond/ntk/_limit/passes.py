@@ -89,9 +89,8 @@ def sides_of(
         inputs = [known[place] for place in step.inputs]
         if step.form.positions is None:
             return _cast(step.function(*numbers, *inputs), dtype), None
-        return _tile(
-            step, numbers, *jax.tree.map(lambda a: a[..., None, :], sides), inputs, like
-        ), None
+        ones, twos = jax.tree.map(lambda array: array[..., None, :], sides)
+        return _tile(step, numbers, ones, twos, inputs, like), None
 
     given = _cast([index[None], *(jnp.moveaxis(array, 0, -1) for array in arrays)], dtype)
     results = dict(enumerate(given))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +81,9 @@ def _with_units(root: Node, units: np.ndarray) -> Node:
     require_units(root)
     copies: dict[Node, Node] = {}
     for node in sorted(unit_level(root), key=lambda node: node.serial):
-        changes = {} if _is_fresh(node) else {"inputs": tuple(copies[part] for part in node.inputs)}
+        changes: dict[str, Any] = (
+            {} if _is_fresh(node) else {"inputs": tuple(copies[part] for part in node.inputs)}
+        )
         if isinstance(node, Weights | Mask | Registered) and node.atom:
             changes["atom"] = Atom(node.atom.draw, node.atom.indices[units].tobytes())
         if sampled := getattr(node, "sampled", ()):

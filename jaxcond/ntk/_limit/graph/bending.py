@@ -26,7 +26,7 @@ from .signals import (
 )
 
 # Up to this many weights of a unit are given their real law: without positions, and with them.
-_MOST_SAMPLED, _MOST_SAMPLED_AT_POSITIONS = 9, 5
+_MOST_SAMPLED, _MOST_SAMPLED_AT_POSITIONS = 16, 5
 # From this many on, uniform weights move the prediction by under 1%.
 _NEARLY_GAUSSIAN = 16
 # A bias this large is no small part of a unit. Stock ones are smaller at such a width.

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...._device.precision import is_concrete
 from ...._errors import InputError
+from ...._network.parameters import is_key
 
 # Everything in a graph is numbered as it is made, so that it comes after what it is made of.
 next_serial = itertools.count().__next__
@@ -97,7 +98,7 @@ class Plain:
 
     @staticmethod
     def constant(value: Any) -> "Plain":
-        if is_concrete(value) and not _is_key(value):
+        if is_concrete(value) and not is_key(value):
             value = np.asarray(value)
         return Plain(value.shape, value.dtype, Constant(value))
 
@@ -128,10 +129,6 @@ class Plain:
         if value is None or self.unscaled or self.coin or not value.size or not all(self.flat_axes):
             return None
         return value.flat[0].item()
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def derive(function: Function, *arguments: Plain, shape: tuple[int, ...], dtype: Any) -> Plain:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
-from ...._jaxpr.walks import CUSTOM_RULES, bind, interpret
+from ...._jaxpr.walks import CUSTOM_RULES, bind, interpret, scan_counts
 from ..graph.plain import Coin, NoRule, Plain, next_serial
 from . import contractions, convolutions, indexing, movement, reductions
 from .context import AbstractReader, result_shape
@@ -75,9 +75,10 @@ class Reader(AbstractReader):
             self._is_rewriting = before
 
     def _constant(self, variable: Any, value: Any) -> Value:
-        if variable.aval.shape or not isinstance(variable, core.Literal):
+        aval = variable.aval
+        if aval.shape or not isinstance(variable, core.Literal):
             return self._known.setdefault(id(value), [Plain.constant(value)])[0]
-        number = np.asarray(value, variable.aval.dtype)
+        number = np.asarray(value, aval.dtype)
         return self._known.setdefault((number.dtype, number.tobytes()), [Plain.constant(number)])[0]
 
     def _read(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
@@ -200,20 +201,9 @@ class Reader(AbstractReader):
         body, length = params["jaxpr"], params["length"]
         if length > _MOST_ROUNDS:
             raise NoRule(f"is a loop of more than {_MOST_ROUNDS} rounds")
-        # Only the arrays that are scanned over have one more axis outside than inside.
-        fixed = sum(
-            len(value.shape) == len(aval.shape)
-            for value, aval in zip(inputs, body.in_avals, strict=True)
-        )
-        carried = sum(
-            len(v.aval.shape) == len(aval.shape)
-            for v, aval in zip(equation.outvars, body.out_avals, strict=True)
-        )  # pyright: ignore[reportAttributeAccessIssue]
-        constants, carry, stacks = (
-            inputs[: fixed - carried],
-            inputs[fixed - carried : fixed],
-            inputs[fixed:],
-        )
+        fixed, carried = scan_counts(equation)
+        constants, carry = inputs[:fixed], inputs[fixed : fixed + carried]
+        stacks = inputs[fixed + carried :]
         rounds = {}
         for index in range(length)[:: -1 if params["reverse"] else 1]:
             items = self.call(

@@ -21,7 +21,7 @@ from .values import Parameter, Signal, Source, Value, usable
 # Taken as fixed numbers it is always right for this one network.
 _LEAST_RANDOM_UNITS = 32
 
-Parts = list[tuple[Node, int]]
+Parts = Sequence[tuple[Node, int]]
 
 
 def as_parameter(value: Value) -> Parameter | None:

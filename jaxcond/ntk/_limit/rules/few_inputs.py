@@ -28,7 +28,8 @@ def even_units(laws: tuple[Quantiles, ...]) -> Float[np.ndarray, "batches units 
     """Sobol points, with each weight of mean 0 and variance 1. A law of `None` is normal."""
     from scipy.stats import qmc  # It takes a third of a second to import.
 
-    shares = qmc.Sobol(len(laws), seed=0).random(_BATCHES * _BATCH_UNITS)
+    count = _BATCHES * _BATCH_UNITS
+    shares = qmc.Sobol(len(laws), scramble=False).random(count) + 0.5 / count
     columns = [_inverse(law, share) for law, share in zip(laws, shares.T, strict=True)]
     units = np.stack([(column - column.mean()) / column.std() for column in columns], axis=-1)
     return units.reshape(_BATCHES, _BATCH_UNITS, -1)

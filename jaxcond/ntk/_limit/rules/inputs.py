@@ -1,5 +1,7 @@
 """The kernels with which a network starts: of features, of tokens, and of dropout masks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -21,7 +23,7 @@ def mean_products(x1: Array, x2: Array) -> Array:
     if len(x1) > _FEW_FEATURES:
         return jnp.einsum("fpqrc,fpqrc->pqrc", x1, x2, precision=MATMUL_PRECISION) / len(x1)
     products = [first * second for first, second in zip(x1 / len(x1), x2, strict=True)]
-    return sum(products[1:], products[0])
+    return functools.reduce(jnp.add, products)
 
 
 def feature_block(x1: Array, x2: Array) -> Block:
