@@ -4,7 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import boltzmann, conjoint, deep_linear, files, mds, nn, ntk, policy, probes, readout
+    from . import (
+        boltzmann,
+        conjoint,
+        deep_linear,
+        files,
+        mds,
+        nn,
+        ntk,
+        policy,
+        probes,
+        readout,
+        scaling,
+    )
     from ._errors import InputError
     from ._stats.estimate import Estimate
     from ._training import train
@@ -29,6 +41,7 @@ __all__ = [
     "policy",
     "probes",
     "readout",
+    "scaling",
     "train",
 ]
 

@@ -51,7 +51,7 @@ class Program:
 
     def __init__(self, traced: core.ClosedJaxpr):
         self.steps: list[Step] = []
-        self._constants: dict[Slot, Any] = {}
+        self.constants: dict[Slot, Any] = {}
         self.arguments = [Slot(aval) for aval in traced.in_avals]
         self.outputs = self._inline(traced, self.arguments)
         self.output = self.outputs[0]
@@ -63,7 +63,7 @@ class Program:
         function_of: Callable[[Step], Callable[..., Any]] = lambda step: step.apply,
     ) -> dict[Slot, Any]:
         """Every slot's value, with each nudge added to its slot before anything reads it."""
-        values = dict(self._constants)
+        values = dict(self.constants)
 
         def store(slots: Sequence[Slot], results: Sequence[Array]) -> None:
             for slot, result in zip(slots, results, strict=True):
@@ -87,7 +87,7 @@ class Program:
 
     def _constant(self, variable: Any, value: Any) -> Slot:
         slot = Slot(variable.aval)
-        self._constants[slot] = value
+        self.constants[slot] = value
         return slot
 
 

@@ -40,6 +40,11 @@ class PowerLaw:
         exponent = Estimate.around(slope, scatter / math.sqrt(leverage), x.size - 2)
         return PowerLaw(exponent, float(x.mean()), float(y.mean()), scatter, x.size, leverage)
 
+    def exponent_at(self, level: float) -> Estimate:
+        """With the interval that misses it at this rate."""
+        error = self.scatter / math.sqrt(self.leverage)
+        return Estimate.around(self.exponent.value, error, self.points - 2, level)
+
     def log_at(self, size: float) -> Estimate:
         """The logarithm of the typical value at `size`."""
         distance = math.log(size) - self.log_size

@@ -1,0 +1,8 @@
+"""Which limit a network has as it widens, and how to give it the one that you want."""
+
+from . import examples
+from ._check import check
+from ._convergence import Convergence
+from ._results import ScalingDetails
+
+__all__ = ["Convergence", "ScalingDetails", "check", "examples"]
