@@ -6,6 +6,7 @@ program makes the plain run too, from which the losses and outputs come.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, final
 
@@ -22,7 +23,7 @@ from .._network.task import Task
 from .._training.grid import AbstractExperiment
 from .._training.loop import Step, descent_step, run_chunks
 from .._training.networks import Networks
-from .._training.optimizers import Optimizer, at_width
+from .._training.optimizers import at_width
 from .._training.train import Progress
 from ._family import shapes_of
 from ._sites import Scope, scope_of
@@ -126,12 +127,10 @@ def _outputs(network: Network, x: Array) -> Array:
 
 @final
 class Measurement(AbstractExperiment[Run]):
-    """It keeps one width's optimizer and program, so that its seeds compile nothing."""
-
     def __init__(self, networks: Networks, optimizer: Any, steps: int, narrowest: int):
-        self._networks, self._optimizer, self._steps = networks, optimizer, steps
-        self._narrowest = narrowest
-        self._kept: tuple[int, Task, Scope, Optimizer] | None = None
+        self._networks, self._steps, self._narrowest = networks, steps, narrowest
+        # One optimizer for each width, so that its seeds share their compiled program.
+        self._optimizer_at = functools.cache(functools.partial(at_width, optimizer))
 
     def task(self, width: int, seed: int) -> Task:
         return self._networks.task(width, seed)
@@ -155,16 +154,9 @@ class Measurement(AbstractExperiment[Run]):
         )
         bare = dataclasses.replace(task, network=task.network.at(None))
         with full_products():
-            if self._kept is None or self._kept[0] != width or not bare.is_like(self._kept[1]):
-                example = jax.ShapeDtypeStruct((len(probed), *task.x.shape[1:]), task.x.dtype)
-                self._kept = (
-                    width,
-                    bare,
-                    scope_of(task.network, example),
-                    at_width(self._optimizer, width),
-                )
+            example = jax.ShapeDtypeStruct((len(probed), *task.x.shape[1:]), task.x.dtype)
+            scope, optimizer = scope_of(task.network, example), self._optimizer_at(width)
             start = np.asarray(_outputs(task.network, task.x))
-        *_, scope, optimizer = self._kept
 
         def train(
             offsets: np.ndarray, loss_scale: float, is_measured: bool

@@ -6,6 +6,7 @@ factor belongs to the layer, and neither to its neighbour.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, final
@@ -355,17 +356,45 @@ def scope_of(network: Network, x: Any) -> Scope:
     The network's arrays may be `jax.ShapeDtypeStruct`s.
     """
 
-    def is_array(leaf: Any) -> bool:
-        return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    leaves, structure = jax.tree.flatten(network.at(None))
+    others = tuple(map(_described, leaves))
+    parameters, shapes = jax.tree.structure(network.parameters), jax.tree.leaves(network.parameters)
+    setting = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
+    return _scope(parameters, tuple(map(_type, shapes)), structure, others, _type(x), setting)
 
-    parameters, structure = jax.tree.flatten(network.parameters)
-    arrays, rest = eqx.partition(network.at(None), is_array)
-    others, other_structure = jax.tree.flatten(arrays)
 
-    def outputs(parameters: list, others: list, x: Any) -> Any:
-        whole = eqx.combine(other_structure.unflatten(others), rest)
-        return whole.at(structure.unflatten(parameters)).on_batch(x)
+class _Array(NamedTuple):
+    """All that a program and its constant factors depend on."""
 
-    origins = [Origin(parameters=frozenset([number])) for number in range(len(parameters))]
-    origins += [Origin(scalar=_scalar(leaf) if eqx.is_array(leaf) else None) for leaf in others]
-    return Scope(jax.make_jaxpr(outputs)(parameters, others, x), [*origins, DATA])
+    type: jax.ShapeDtypeStruct
+    scalar: float | None
+
+
+def _type(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _described(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return _Array(_type(leaf), None)
+    return _Array(_type(leaf), _scalar(leaf)) if eqx.is_array(leaf) else leaf
+
+
+@functools.lru_cache(maxsize=64)
+def _scope(
+    parameters: Any, types: tuple, structure: Any, others: tuple, x: Any, setting: Any
+) -> Scope:
+    """Like networks get the same scope, and so share what is compiled from it."""
+    arrays = [leaf for leaf in others if isinstance(leaf, _Array)]
+
+    def outputs(own: tuple, values: list, x: Any) -> Any:
+        given = iter(values)
+        rest = structure.unflatten(
+            [next(given) if isinstance(leaf, _Array) else leaf for leaf in others]
+        )
+        return rest.at(parameters.unflatten(own)).on_batch(x)
+
+    origins = [Origin(parameters=frozenset([number])) for number in range(len(types))]
+    origins += [Origin(scalar=array.scalar) for array in arrays]
+    traced = jax.make_jaxpr(outputs)(types, [array.type for array in arrays], x)
+    return Scope(traced, [*origins, DATA])
