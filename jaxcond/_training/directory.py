@@ -19,6 +19,7 @@ Anchor = list[Any]
 
 _SETTINGS = "sweep.json"
 _MEANINGS = {
+    "kind": "another kind of runs",
     "x": "other inputs",
     "y": "other targets",
     "x_test": "other test inputs",

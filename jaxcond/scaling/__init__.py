@@ -4,5 +4,7 @@ from . import examples
 from ._check import check
 from ._convergence import Convergence
 from ._results import ScalingDetails
+from ._transfer import transfer
+from ._transfer_results import TransferDetails
 
-__all__ = ["Convergence", "ScalingDetails", "check", "examples"]
+__all__ = ["Convergence", "ScalingDetails", "check", "examples", "TransferDetails", "transfer"]
