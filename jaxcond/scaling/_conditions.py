@@ -25,9 +25,7 @@ def power(exponent: float) -> str:
 
 
 def _factor(excess: float) -> str:
-    """The nearest half power, where the exponent is close to one."""
     size = abs(excess)
-    size = round(2 * size) / 2 if abs(size - round(2 * size) / 2) < 0.2 else round(size, 1)
     return {0.5: "the square root of the width", 1.0: "the width"}.get(size, f"width^{size:g}")
 
 

@@ -49,9 +49,12 @@ class Convergence:
         return np.sqrt(np.mean(np.maximum(self.loss_gaps, self.output_gaps) ** 2, axis=1))
 
     def converged_from(self, tolerance: float) -> int | None:
-        """The narrowest width that was run from which on every gap is within `tolerance`."""
+        """The narrowest width that was run from which on every gap is within `tolerance`.
+
+        The widest alone does not count, since it is compared only with itself.
+        """
         is_within = np.logical_and.accumulate(self.gaps[::-1] <= positive("tolerance", tolerance))
-        return self.widths[-int(is_within.sum())] if is_within.any() else None
+        return self.widths[-int(is_within.sum())] if is_within.sum() > 1 else None
 
     def width_for(self, tolerance: float) -> float | None:
         """That width, or else the one that the trend gives, or `None` if the gap is not falling."""

@@ -50,7 +50,10 @@ class Demands:
         self.updates = [
             (layer.use.path, demand) for layer in self._moving for demand in self._updates(layer)
         ]
-        self.output = Demand(trends.output_change, 0, tolerance)
+        # What the features add through a small readout fades. The readout's own update remains.
+        is_carried = any(layer.role == "readout" for layer in self._moving)
+        sides = "at most" if is_carried and self._gradients_start_small else "equal"
+        self.output = Demand(trends.output_change, 0, tolerance, sides)
         features = [layer.input_change for layer in layers if layer.role == "readout"]
         self.features = [
             Demand(trend, _HIDDEN_UPDATE[limit], tolerance, "at most", trend is not None)
@@ -147,7 +150,8 @@ class Demands:
             return follows and is_update, -round(2 * abs(fault.excess)), is_update
 
         return sorted(
-            [*gains, *logits, *updates], key=lambda fault: (rank(fault), -abs(fault.excess))
+            [*gains, *logits, *updates],
+            key=lambda fault: (rank(fault), -abs(fault.measured - fault.target)),
         )
 
     def _first_update_fault(self, layer: Layer) -> Fault | None:
@@ -155,11 +159,11 @@ class Demands:
         own = self._of_update(layer, layer.given_gradient[self._limit])
         if not (seen.is_above and own.is_above or seen.is_below and own.is_below):
             return None
-        return _fault(layer.use.path, "own_updates", seen)._replace(excess=own.excess)
+        return _fault(layer.use.path, "own_updates", seen)._replace(excess=own.round_excess)
 
 
 def _fault(path: str, cause: Cause, demand: Demand) -> Fault:
-    return Fault(path, cause, demand.target + demand.excess, demand.target, demand.excess)
+    return Fault(path, cause, demand.target + demand.excess, demand.target, demand.round_excess)
 
 
 def regime_of(
@@ -182,7 +186,9 @@ def regime_of(
         for layer in layers
         if layer.role == "hidden" and layer.final
     ]
-    if demands[expect].output.is_below and all(demand.is_below for demand in hidden):
+    if Demand(trends.output_change, 0, tolerance).is_below and all(
+        demand.is_below for demand in hidden
+    ):
         return "frozen"
     learning = demands["feature_learning"]
     if any(demand.is_above for _, demand in learning.logits) and any(

@@ -51,6 +51,17 @@ class Demand(NamedTuple):
     def excess(self) -> float:
         return self._excess(self.trend.exponent.value) if self.trend else 0.0
 
+    @property
+    def round_excess(self) -> float:
+        """The nearest half, if the measurement is close to that or cannot tell them apart."""
+        nearest = round(2 * self.excess) / 2
+        margin = self.trend.strict.high - self.trend.strict.value if self.trend else 0.0
+        return (
+            nearest
+            if nearest and abs(self.excess - nearest) < max(margin, 0.2)
+            else round(self.excess, 1)
+        )
+
     def _excess(self, exponent: float) -> float:
         excess = exponent - self.target
         return excess if self.sides == "equal" else max(excess, 0.0)
