@@ -1,0 +1,99 @@
+"""Whether an optimizer moves each entry by that entry's own gradients and value alone."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import PyTree
+
+from .._errors import InputError
+from .._jaxpr.walks import equations
+from .._training.optimizers import Optimizer, accepting_extras
+
+# An update that is made of these alone needs no trial, and so no compilation.
+_ENTRYWISE = {
+    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
+    *("sqrt", "rsqrt", "square", "pow", "integer_pow", "exp", "log", "tanh", "copy"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite"),
+    *("convert_element_type", "stop_gradient", "jit", "cond", "custom_jvp_call"),
+}
+# A trial ends after so many steps that move, or so many in all, as a warm-up may need.
+_MOVING_STEPS, _MOST_STEPS = 3, 256
+_SMALL, _LARGE = 1e-3, 1e6
+
+# Digests of the programs that have passed a trial.
+_passed: set[str] = set()
+
+
+def require_entrywise(optimizer: Optimizer, parameters: PyTree, extra: Mapping[str, Any]) -> None:
+    """Only the shapes of the `parameters` count. `extra` are the keywords of an update."""
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32), parameters)
+    start, state = jax.make_jaxpr(lambda at: optimizer.init(at), return_shape=True)(shapes)
+
+    def update(gradient: PyTree, at: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        keywords = {**extra, "grad": gradient} if "grad" in extra else extra
+        return accepting_extras(optimizer).update(gradient, state, at, **keywords)
+
+    step = jax.make_jaxpr(update)(shapes, shapes, state)
+    if not any(map(_may_mix_entries, equations(step.jaxpr.eqns))):
+        return
+    digest = hashlib.sha256(re.sub(r"\b0x[0-9a-f]+", "", str(step)).encode()).hexdigest()
+    if digest not in _passed:
+        with jax.core.eval_context():
+            _try(_concrete(start), _concrete(step), jax.tree.leaves_with_path(shapes))
+        _passed.add(digest)
+
+
+def _may_mix_entries(equation: core.JaxprEqn) -> bool:
+    takes_array = any(getattr(atom.aval, "size", 1) > 1 for atom in equation.invars)
+    return takes_array and equation.primitive.name not in _ENTRYWISE
+
+
+def _concrete(traced: core.ClosedJaxpr) -> Any:
+    """Compiled, with a stand-in for each setting that is being traced, such as a swept rate."""
+
+    def known(value: Any) -> Any:
+        if not isinstance(value, jax.core.Tracer):
+            return value
+        return np.full(value.shape, 0.5 if value.dtype.kind == "f" else 1, value.dtype)
+
+    constants = [known(value) for value in traced.consts]
+    return jax.jit(lambda *arguments: jax.core.eval_jaxpr(traced.jaxpr, constants, *arguments))
+
+
+def _try(start: Any, step: Any, leaves: list[tuple[Any, Any]]) -> None:
+    """Two runs agree on every other entry, and differ widely on the rest."""
+    generator, count = np.random.default_rng(0), len(leaves)
+    shared = [(np.arange(leaf.size) % 2 == 0).reshape(leaf.shape) for _, leaf in leaves]
+
+    def pair(scale: float) -> list[list[np.ndarray]]:
+        plain = [_SMALL * generator.normal(size=mask.shape) for mask in shared]
+        changed = [np.where(m, each, scale * each) for m, each in zip(shared, plain, strict=True)]
+        return [[np.asarray(each, np.float32) for each in run] for run in (plain, changed)]
+
+    points = pair(1 / _SMALL)
+    states, moves = [start(*point) for point in points], 0
+    for number in range(_MOST_STEPS):
+        gradients = pair(_LARGE / _SMALL / (1 + number % 3))
+        results = [step(*g, *p, *s) for g, p, s in zip(gradients, points, states, strict=True)]
+        states = [result[count:] for result in results]
+        for (path, _), mask, *both in zip(leaves, shared, *results, strict=False):
+            if not np.array_equal(*(np.asarray(each)[mask] for each in both), equal_nan=True):
+                raise InputError(
+                    "The optimizer is not entrywise: its update of one entry of "
+                    f"`{jax.tree_util.keystr(path).removeprefix('.')}` changed with other entries, "
+                    "as under LAMB, Adafactor or clipping by a norm. Norms change with the width in "
+                    "their own way. Use SGD, Adam, AdamW or Lion, and `optax.clip` to clip entries."
+                )
+        moves += any(np.asarray(update).any() for update in results[0][:count])
+        if moves == _MOVING_STEPS:
+            return
+    raise InputError(
+        f"The optimizer combines entries, and hardly moved in {_MOST_STEPS} trial steps, so it "
+        "could not be shown to be entrywise. Scale a plain optimizer, and wrap the result."
+    )
