@@ -32,6 +32,7 @@ LESSONS = {
         "convergence": HOLDS,
         "broken": BREAKS,
     },
+    "9_width_scaling": {"mistake": BREAKS, "broken": ("breaks", "own_updates")},
 }
 
 
@@ -50,12 +51,13 @@ def test_every_script_is_tested_and_listed():
         "digits_width",
         "frozen_lake_discount",
         "linearized_training",
+        "rate_transfer",
     ]
     readme = (EXPERIMENTS / "README.md").read_text(encoding="utf-8")
     assert all(f"({path.parent.name}/{path.name})" in readme for path in lessons + studies)
 
 
-@pytest.mark.slow_cases("2_tangent_kernel", "3_s_curve", "4_policy_gradient")
+@pytest.mark.slow_cases("2_tangent_kernel", "3_s_curve", "4_policy_gradient", "9_width_scaling")
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_lesson_gives_the_verdicts_it_teaches(lesson, run, tmp_path):
     names = run(f"lessons/{lesson}")

@@ -85,13 +85,18 @@ class Valleys:
     @functools.cached_property
     def near_best(self) -> Int[np.ndarray, "widths 2"]:
         """The first and the last of the rates that may be the best."""
-        is_near = self.curves <= (self.lowest + self.margins)[:, None]
+        return self._rates_within(self.margins)
+
+    def _rates_within(self, margins: Float[np.ndarray, " widths"]) -> Int[np.ndarray, "widths 2"]:
+        is_near = self.curves <= (self.lowest + margins)[:, None]
         return np.array([np.flatnonzero(row)[[0, -1]] for row in is_near])
 
     @functools.cached_property
     def brackets(self) -> Float[np.ndarray, "widths 2"]:
         """The log rates between which the true minimum lies. An edge leaves one side open."""
-        brackets = np.array([-np.inf, *self.log_rates, np.inf])[self.near_best + [0, 2]]
+        # The best of many noisy rates is also the luckiest, so one margin would not do.
+        ends = self._rates_within(2 * self.margins)
+        brackets = np.array([-np.inf, *self.log_rates, np.inf])[ends + [0, 2]]
         brackets[~self.has_learned] = -np.inf, np.inf
         brackets[~self.has_finite_rate] = -np.inf, self.log_rates[0]
         return brackets

@@ -14,6 +14,8 @@ from ._transfer_valleys import LEAST_LEARNED, Valleys
 _WIDEST_STEP, _LONGEST_FLAT = 4.5, 20
 # The share of a valley's depth that the narrowest's best rate may give up.
 _MOST_GIVEN_UP = 0.25
+# Between two rates, the shift of a curved slope can read a third too small.
+_DESCENT_SHARE = 2 / 3
 _MEND = "`scaling.check` names the layers at fault, and `scaling.parameterize` mends them."
 
 
@@ -41,6 +43,9 @@ def judge(valleys: Valleys, tolerance: float) -> Finding:
     drift = max(abs(exponent.value) if exponent else 0, abs(valleys.least_drift))
     error = drift if exponent or verdict == "breaks" else None
     conditions = {"rate_stays": Condition.of_verdict(verdict, error, tolerance, reason)}
+    if verdict == "breaks":
+        # The grid was fine enough to show this drift.
+        obstacles.pop("fine_grid", None)
     for name, found in obstacles.items():
         conditions[name] = Condition(not found, None, None, "assumption", found or _NEEDS[name][1])
     return Finding(verdict, reason, exponent, error, conditions)
@@ -128,7 +133,7 @@ def _why_at_edge(valleys: Valleys, tolerance: float) -> str | None:
 def _why_unclear(valleys: Valleys, tolerance: float) -> str | None:
     firsts, lasts = valleys.near_best.T
     is_long = valleys.rates[lasts] / valleys.rates[firsts] > _LONGEST_FLAT
-    is_open = ~np.isfinite(valleys.brackets).all(axis=1)
+    is_open = (firsts == 0) | (lasts == len(valleys.rates) - 1)
     if not (is_open | is_long).any():
         return None
     low, high = valleys.rates[firsts[is_open | is_long].min()], valleys.rates[lasts.max()]
@@ -153,7 +158,7 @@ def _why_coarse(valleys: Valleys, tolerance: float) -> str | None:
         return f"{coarse}. Add rates near the best, a factor of 2 apart."
     # A sharp minimum can move unseen between two rates, but the slope towards it then moves too.
     descent = valleys.descent_exponent()
-    if valleys.is_sharp and (descent is None or abs(descent) > tolerance):
+    if valleys.is_sharp and (descent is None or abs(descent) > _DESCENT_SHARE * tolerance):
         return (
             f"{coarse}: the minimum is sharp, and the curves differ on the way down to it. "
             "Add rates near the best."
