@@ -20,7 +20,8 @@ class MLP(eqx.Module):
     `parameterization` is `"ntk"` or `"standard"`, as in `Dense`, or `"mup"`: the `"ntk"` network
     with its output and its stored parameters divided by √width. Its kernel starts the same, so one
     learning rate suits all widths, but it keeps moving however wide the network is. This is muP for
-    SGD and momentum only. Under Adam its features move more as it widens.
+    SGD and momentum only. Under Adam its features move more as it widens. For muP under Adam or any
+    other entrywise optimizer, on this or any other model, use `scaling.parameterize`.
     """
 
     layers: tuple[Dense | Activation, ...]

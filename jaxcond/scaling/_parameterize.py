@@ -173,7 +173,8 @@ class Parameterization:
             rule = rules.get(_text((*path, *inside)), Rule("unused"))
             factors = Factors(leaf.shape, rule.gradient, decay / rule.update, rule.update)
             rows.append((names_of(path), factors))
-        return scaled_optimizer(inner, FactorTable(width, tuple(rows)), survey.trained)
+        table = FactorTable(width, decay_fades=decay != 1, rows=tuple(rows))
+        return scaled_optimizer(inner, table, survey.trained)
 
     def __str__(self) -> str:
         layouts = self._base.layout, self._probe.layout
@@ -233,9 +234,12 @@ class Parameterization:
         ratio = survey.layout.width / self.base_width
         powers = [ratio**power for power in (0, -0.5, -1, 0.5)]
         for path, rule in self._rules(survey)[0].items():
-            if not base.layout.uses.get(path):
+            uses, wanted = base.layout.uses.get(path), rule.deviation
+            if not uses:
                 continue
-            wanted = rule.deviation
+            is_entrywise = all(use.kind in ("added", "multiplied") for use in uses)
+            if is_entrywise and wanted == 1 and base.draws.is_pattern(path):
+                continue
             if base.draws.is_constant(path) and (self.limit == "kernel" or rule.role == "hidden"):
                 # Equal weights add up, where random ones cancel.
                 old, new = (each.layout.uses[path][0].terms for each in (base, survey))

@@ -47,6 +47,10 @@ class Draws:
     def is_constant(self, path: str) -> bool:
         return self.of(path)[0].is_constant and not self.is_random(path)
 
+    def is_pattern(self, path: str) -> bool:
+        """Whether its entries differ by design, as a range of frequencies does."""
+        return not (self.is_random(path) or self.is_constant(path))
+
     @property
     def affordable(self) -> int:
         entries = sum(summary.size for summary in self._drawn[0].values())

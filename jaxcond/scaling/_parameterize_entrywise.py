@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PyTree
 
+from .._device.precision import is_concrete
 from .._errors import InputError
 from .._jaxpr.walks import equations
 from .._training.optimizers import Optimizer, accepting_extras
@@ -30,10 +31,18 @@ _SMALL, _LARGE = 1e-3, 1e6
 _passed: set[str] = set()
 
 
-def require_entrywise(optimizer: Optimizer, parameters: PyTree, extra: Mapping[str, Any]) -> None:
+def require_entrywise(
+    optimizer: Optimizer, parameters: PyTree, extra: Mapping[str, Any], *, decay_fades: bool
+) -> None:
     """Only the shapes of the `parameters` count. `extra` are the keywords of an update."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32), parameters)
     start, state = jax.make_jaxpr(lambda at: optimizer.init(at), return_shape=True)(shapes)
+    if decay_fades and _reads_arguments(start.jaxpr):
+        raise InputError(
+            "The optimizer's state starts from the parameters' values, as a schedule-free one's "
+            "does. The kernel limit shrinks the values that it sees, to fade weight decay, and the "
+            "two would disagree. Use an optimizer that keeps no copy, such as SGD or AdamW."
+        )
 
     def update(gradient: PyTree, at: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         keywords = {**extra, "grad": gradient} if "grad" in extra else extra
@@ -49,6 +58,11 @@ def require_entrywise(optimizer: Optimizer, parameters: PyTree, extra: Mapping[s
         _passed.add(digest)
 
 
+def _reads_arguments(jaxpr: core.Jaxpr) -> bool:
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    return not {atom for atom in atoms if isinstance(atom, core.Var)}.isdisjoint(jaxpr.invars)
+
+
 def _may_mix_entries(equation: core.JaxprEqn) -> bool:
     takes_array = any(getattr(atom.aval, "size", 1) > 1 for atom in equation.invars)
     return takes_array and equation.primitive.name not in _ENTRYWISE
@@ -58,12 +72,12 @@ def _concrete(traced: core.ClosedJaxpr) -> Any:
     """Compiled, with a stand-in for each setting that is being traced, such as a swept rate."""
 
     def known(value: Any) -> Any:
-        if not isinstance(value, jax.core.Tracer):
+        if is_concrete(value):
             return value
         return np.full(value.shape, 0.5 if value.dtype.kind == "f" else 1, value.dtype)
 
     constants = [known(value) for value in traced.consts]
-    return jax.jit(lambda *arguments: jax.core.eval_jaxpr(traced.jaxpr, constants, *arguments))
+    return jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, constants)))
 
 
 def _try(start: Any, step: Any, leaves: list[tuple[Any, Any]]) -> None:
@@ -87,8 +101,8 @@ def _try(start: Any, step: Any, leaves: list[tuple[Any, Any]]) -> None:
                 raise InputError(
                     "The optimizer is not entrywise: its update of one entry of "
                     f"`{jax.tree_util.keystr(path).removeprefix('.')}` changed with other entries, "
-                    "as under LAMB, Adafactor or clipping by a norm. Norms change with the width in "
-                    "their own way. Use SGD, Adam, AdamW or Lion, and `optax.clip` to clip entries."
+                    "as under LAMB, Adafactor or clipping by a norm. Norms grow with the width in "
+                    "their own way. Use SGD, Adam, AdamW or Lion, and clip with `optax.clip`."
                 )
         moves += any(np.asarray(update).any() for update in results[0][:count])
         if moves == _MOVING_STEPS:

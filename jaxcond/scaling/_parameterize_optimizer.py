@@ -43,6 +43,7 @@ class FactorTable:
     """Those of every array of the model at one width."""
 
     width: int
+    decay_fades: bool
     rows: tuple[tuple[Names, Factors], ...]
 
     @functools.cached_property
@@ -103,7 +104,7 @@ class _Update(eqx.Module):
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         if not self.is_checked:
-            require_entrywise(self.inner, updates, extra)
+            require_entrywise(self.inner, updates, extra, decay_fades=self.table.decay_fades)
         updates, state = accepting_extras(self.inner).update(
             self.table.times("gradient", updates), state, self.table.times("value", params), **extra
         )
@@ -115,7 +116,7 @@ def scaled_optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """`shapes` are those of the trained parameters. The state is `inner`'s own."""
     try:
-        require_entrywise(inner, shapes, {})
+        require_entrywise(inner, shapes, {}, decay_fades=table.decay_fades)
         is_checked = True
     except InputError:
         raise

@@ -87,7 +87,7 @@ def _growths(path: str, base: Layout, wide: Layout) -> list[_Growth]:
     if [use.kind for use in before] != [use.kind for use in after]:
         raise InputError(
             f"`{path}` is used in other ways at width {wide.width} ({len(after)} uses) than at "
-            f"{base.width} ({len(before)}). Replace a Python loop over heads or units by `jax.vmap`."
+            f"{base.width} ({len(before)}). Replace a Python loop over heads by `jax.vmap`."
         )
     growths = []
     for old, new in zip(before, after, strict=True):
@@ -162,6 +162,6 @@ def _require_steady_logits(base: Layout, wide: Layout, limit: Limit) -> None:
                 f"The attention logits{makers and f' from {makers}'} grow as width^"
                 f"{exponent(growth, base, wide):g}, since a head's size d goes from {old.terms} "
                 f"to {new.terms} and they are not divided by {divisor}. Keep the heads' size fixed "
-                f"(`num_heads = {base.width // old.terms or 1} * width // {base.width}`), or "
-                f"divide them by d in the model's code: `q @ k.T * {old.terms}**0.5 / d`."
+                f"at {old.terms} and let their number grow, or divide the product by d in the "
+                f"model's code: `(q @ k.T) * {old.terms}**0.5 / d`."
             )
