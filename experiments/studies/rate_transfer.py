@@ -17,9 +17,9 @@ from jaxcond import scaling
 from jaxcond.scaling.examples import Transformer, sequences
 
 QUICK = os.environ.get("JAXCOND_QUICK") == "1"
-widths = [16, 32, 128] if QUICK else [32, 64, 128, 256]
-rates = [2.0**-power for power in range(2, 13, 2 if QUICK else 1)]
-steps, batch_size, seeds = 16, 16, 2 if QUICK else 3
+widths = [32, 64, 256] if QUICK else [32, 64, 128, 256]
+rates = [2.0**-power for power in (range(3, 10) if QUICK else range(2, 13))]
+steps, batch_size, seeds = 16, 16, 3
 
 x, y = sequences(steps * batch_size)
 x_test, y_test = sequences(128, seed=1)

@@ -53,6 +53,10 @@ class RateCurve(NamedTuple):
     losses: dict[float, float]
     dtype: str
 
+    def add(self, rate: float, loss: float) -> None:
+        is_low = -math.inf < loss - self.initial <= _RUNAWAY * abs(self.initial)
+        self.losses[rate] = loss if is_low else math.inf
+
 
 @final
 class _AtRate(eqx.Module):
@@ -155,16 +159,16 @@ class RateGrid(AbstractExperiment[RateCurve]):
     def run(
         self, width: int, tasks: Mapping[int, Task], size: int, progress: Progress | None
     ) -> Iterator[RateCurve]:
-        curves = [self._begin((width, seed), task) for seed, task in tasks.items()]
-        batch = list(tasks.values())
-        for done, (rate, optimizer) in enumerate(self.optimizers(width, batch[0]).items(), 1):
-            if any(rate not in curve.losses for curve in curves):
-                for curve, loss in zip(curves, self._train(batch, size, optimizer), strict=True):
-                    is_low = -math.inf < loss - curve.initial <= _RUNAWAY * abs(curve.initial)
-                    curve.losses[rate] = loss if is_low else math.inf
+        curves = {seed: self._begin((width, seed), task) for seed, task in tasks.items()}
+        optimizers = self.optimizers(width, next(iter(tasks.values())))
+        for done, (rate, optimizer) in enumerate(optimizers.items(), 1):
+            if seeds := [seed for seed, curve in curves.items() if rate not in curve.losses]:
+                losses = self._train([tasks[seed] for seed in seeds], size, optimizer)
+                for seed, loss in zip(seeds, losses, strict=True):
+                    curves[seed].add(rate, loss)
             if progress:
                 progress(done, len(self.rates))
-        return iter(curves)
+        return iter(curves.values())
 
     def _begin(self, place: Place, task: Task) -> RateCurve:
         if place in self.begun:

@@ -16,7 +16,7 @@ LEAST_LEARNED = 0.02
 # These are shares of a valley's depth: differences that count as none, with several seeds and with
 # one; the part around the minimum whose centre is followed; and the rise in one step of the grid
 # beyond which the bottom is not resolved.
-_LEAST_DIFFERENCE, _LEAST_DIFFERENCE_ALONE, _BOTTOM, _SHARP = 0.005, 0.05, 0.25, 0.25
+_LEAST_DIFFERENCE, _LEAST_DIFFERENCE_ALONE, _BOTTOM, _SHARP = 0.005, 0.05, 0.25, 0.5
 _FINE_POINTS = 2000
 
 
@@ -155,7 +155,8 @@ class Valleys:
         top, bottom = self.curves[:, 0].min(), self.lowest.max()
         if top <= bottom:
             return None
-        height, passes = (top + bottom) / 2, []
+        # Early in the descent, since a wider network's deeper valley would look like a shift.
+        height, passes = top - (top - bottom) / 4, []
         for curve in np.minimum(self.curves, np.finfo(np.float32).max):
             below = np.argmax(curve <= height)
             pair = [below, below - 1]

@@ -12,8 +12,9 @@ from ._transfer_valleys import LEAST_LEARNED, Valleys
 # Factors between rates: the widest step that can locate a minimum, with room for rounded rates,
 # and the longest stretch of equally good rates that still is one.
 _WIDEST_STEP, _LONGEST_FLAT = 4.5, 20
-# The share of a valley's depth that the narrowest's best rate may give up.
-_MOST_GIVEN_UP = 0.25
+# Shares of a valley's depth: what the narrowest's best rate may give up, and the margin beyond
+# which noise is what hides a minimum.
+_MOST_GIVEN_UP, _MOST_NOISE = 0.25, 0.25
 # Between two rates, the shift of a curved slope can read a third too small.
 _DESCENT_SHARE = 2 / 3
 _MEND = "`scaling.check` names the layers at fault, and `scaling.parameterize` mends them."
@@ -134,19 +135,16 @@ def _why_unclear(valleys: Valleys, tolerance: float) -> str | None:
     firsts, lasts = valleys.near_best.T
     is_long = valleys.rates[lasts] / valleys.rates[firsts] > _LONGEST_FLAT
     is_open = (firsts == 0) | (lasts == len(valleys.rates) - 1)
-    if not (is_open | is_long).any():
+    is_unclear = is_open | is_long
+    if not is_unclear.any():
         return None
-    low, high = valleys.rates[firsts[is_open | is_long].min()], valleys.rates[lasts.max()]
-    sides = [
-        f"{side} {rate:.3g}"
-        for side, rate in (("below", low), ("above", high))
-        if rate in valleys.rates[[0, -1]]
-    ]
+    where = _at(valleys, is_unclear)
+    if (valleys.margins > _MOST_NOISE * valleys.depths)[is_unclear].any():
+        return f"The seeds differ too much to locate the minimum {where}. Add seeds."
+    ends = ("below", firsts.min(), 0), ("above", lasts.max(), len(valleys.rates) - 1)
+    sides = [f"{side} {valleys.rates[edge]:.3g}" for side, end, edge in ends if end == edge]
     remedy = f"extend `rates` {' and '.join(sides)}" if sides else "change `steps`"
-    return (
-        f"The loss is too flat or too noisy to locate its minimum {_at(valleys, is_open | is_long)}"
-        f". Add seeds, or {remedy}."
-    )
+    return f"The loss is too flat to locate its minimum {where}. Add seeds, or {remedy}."
 
 
 def _why_coarse(valleys: Valleys, tolerance: float) -> str | None:
