@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
@@ -274,11 +275,9 @@ def _survey_of(networks: Networks, width: int) -> _Survey:
     paths = list(shapes)
     uses = {paths[number]: each for number, each in uses_by_number(scope, len(paths)).items()}
     arrays = as_real(eqx.filter(model, eqx.is_inexact_array))
-    return _Survey(
-        Layout(width, shapes, uses, scope.all_logits()),
-        draws,
-        *jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (arrays, trained.parameters)
-        ),
-        output_shape,
-    )
+    layout = Layout(width, shapes, uses, scope.all_logits())
+    return _Survey(layout, draws, _abstract(arrays), _abstract(trained.parameters), output_shape)
+
+
+def _abstract(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)

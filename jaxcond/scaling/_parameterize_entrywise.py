@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 from .._device.precision import is_concrete
 from .._errors import InputError
 from .._jaxpr.walks import equations
+from .._network.parameters import is_key
 from .._training.optimizers import Optimizer, accepting_extras
 
 # An update that is made of these alone needs no trial, and so no compilation.
@@ -51,11 +53,21 @@ def require_entrywise(
     step = jax.make_jaxpr(update)(shapes, shapes, state)
     if not any(map(_may_mix_entries, equations(step.jaxpr.eqns))):
         return
-    digest = hashlib.sha256(re.sub(r"\b0x[0-9a-f]+", "", str(step)).encode()).hexdigest()
-    if digest not in _passed:
+    programs = _with_stand_ins(start), _with_stand_ins(step)
+    if (digest := _digest(programs)) not in _passed:
         with jax.core.eval_context():
-            _try(_concrete(start), _concrete(step), jax.tree.leaves_with_path(shapes))
+            start, step = (jax.jit(core.jaxpr_as_fun(program)) for program in programs)
+            _try(start, step, jax.tree.leaves_with_path(shapes))
         _passed.add(digest)
+
+
+def _digest(programs: Sequence[core.ClosedJaxpr]) -> str:
+    digest = hashlib.sha256()
+    for program in programs:
+        digest.update(re.sub(r"\b0x[0-9a-f]+", "", str(program)).encode())
+        for constant in program.consts:
+            digest.update(b"key" if is_key(constant) else np.asarray(constant).tobytes())
+    return digest.hexdigest()
 
 
 def _reads_arguments(jaxpr: core.Jaxpr) -> bool:
@@ -68,16 +80,15 @@ def _may_mix_entries(equation: core.JaxprEqn) -> bool:
     return takes_array and equation.primitive.name not in _ENTRYWISE
 
 
-def _concrete(traced: core.ClosedJaxpr) -> Any:
-    """Compiled, with a stand-in for each setting that is being traced, such as a swept rate."""
+def _with_stand_ins(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """A number replaces each setting that is being traced, such as a swept rate."""
 
     def known(value: Any) -> Any:
         if is_concrete(value):
             return value
         return np.full(value.shape, 0.5 if value.dtype.kind == "f" else 1, value.dtype)
 
-    constants = [known(value) for value in traced.consts]
-    return jax.jit(core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, constants)))
+    return core.ClosedJaxpr(traced.jaxpr, [known(value) for value in traced.consts])
 
 
 def _try(start: Any, step: Any, leaves: list[tuple[Any, Any]]) -> None:

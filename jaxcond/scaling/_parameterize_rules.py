@@ -96,7 +96,8 @@ def _growths(path: str, base: Layout, wide: Layout) -> list[_Growth]:
         if _distance(entries / fan_in) > _distance(new.outputs / old.outputs) + _CLOSE:
             raise InputError(
                 f"`{path}` grows along an axis that is neither summed over nor an axis of its "
-                "result, such as a number of stacked layers. Let `width` set only layers' sizes."
+                "result, as when layers are stacked `width` deep or run in a `while_loop`. Let "
+                "`width` set only the layers' sizes, and loop with `lax.scan`."
             )
     return growths
 
@@ -147,7 +148,7 @@ def _require_summed_matrices(growths: dict[str, list[_Growth]], base: Layout, wi
                 raise InputError(
                     f"`{path}` grows along {axes} axes, but is {use.kind} where it meets the data, "
                     "so its inputs cannot be told from its outputs. Multiply by the whole array "
-                    "with `@` or `einsum`, outside any `while_loop`, and select afterwards."
+                    "with `@` or `einsum`, outside any `lax.cond`, and select afterwards."
                 )
 
 
