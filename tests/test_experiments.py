@@ -108,6 +108,15 @@ def test_adam_nears_its_linearisation_as_the_network_widens(run, tmp_path, monke
     assert saved == ["linearized_adam_cross-entropy.html", "linearized_training.csv"]
 
 
+@pytest.mark.slow
+def test_a_transformers_best_rate_drifts_until_it_is_mended(run, tmp_path):
+    reports = run("studies/rate_transfer")["reports"]
+    stock, mended = reports["stock"], reports["mended"]
+    assert (stock.verdict, mended.verdict) == ("breaks", "holds")
+    assert mended.details.loss_given_up < stock.details.loss_given_up
+    assert not any(tmp_path.iterdir())
+
+
 def test_every_public_function_and_command_is_timed(monkeypatch):
     monkeypatch.syspath_prepend(EXPERIMENTS / "benchmarks")
     jobs = runpy.run_path(str(EXPERIMENTS / "benchmarks" / "jobs.py"))

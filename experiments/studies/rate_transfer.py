@@ -18,7 +18,7 @@ from jaxcond.scaling.examples import Transformer, sequences
 
 QUICK = os.environ.get("JAXCOND_QUICK") == "1"
 widths = [32, 64, 256] if QUICK else [32, 64, 128, 256]
-rates = [2.0**-power for power in (range(3, 10) if QUICK else range(2, 13))]
+rates = [2.0**-power for power in (range(3, 12) if QUICK else range(2, 13))]
 steps, batch_size, seeds = 16, 16, 3
 
 x, y = sequences(steps * batch_size)

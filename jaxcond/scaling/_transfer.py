@@ -49,7 +49,7 @@ def transfer(
     x_test: PyTree | None = None,
     y_test: Shaped[ArrayLike, "tests ..."] | None = None,
     key: PRNGKeyArray | None = None,
-    tolerance: float = 0.25,
+    tolerance: float = 1 / 3,
     level: float = 0.05,
     trainable: PyTree | None = None,
     apply: Apply | None = None,
@@ -77,7 +77,7 @@ def transfer(
     - `batch_size`: the examples in a step; by default all.
     - `x_test`, `y_test`: if given, rates are judged by the loss on these.
     - `key`: for the networks and the batches.
-    - `tolerance`: how far p may be from 0. Over eightfold widths, 0.25 is a factor of 1.7.
+    - `tolerance`: how far p may be from 0. Over eightfold widths, ⅓ is a factor of 2.
     - `level`: the rate at which the interval of p may miss it.
     - `trainable`, `apply`, `batched`: as in `ntk.check`.
     - `directory`: stores each network's losses. A later call goes on from them, also with more
@@ -87,9 +87,9 @@ def transfer(
 
     **Returns:**
 
-    A `Report` that holds if the whole interval of p is within the tolerance. It is undecided if a
-    best rate is at an edge of the grid, unless the drift is beyond doubt even so. Its `error` is
-    the size of p, and its `details` are `TransferDetails`.
+    A `Report` that holds if the whole interval of p is within the tolerance, and p itself within
+    0.6 of it. It is undecided if a best rate is at an edge of the grid, unless the drift is beyond
+    doubt even so. Its `error` is the size of p, and its `details` are `TransferDetails`.
 
     **Example:**
 

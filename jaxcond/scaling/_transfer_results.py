@@ -39,7 +39,7 @@ class TransferDetails(AbstractDetails):
     initial_losses: Float[np.ndarray, "widths seeds"]
 
     def tables(self) -> list[Table]:
-        typical, has_diverged = self.typical_losses, np.isinf(self.losses).any(axis=1)
+        typical, has_diverged = self.typical_losses, np.isinf(self.typical_losses)
         columns = {
             "width": self.widths,
             "best rate": [None if np.isnan(rate) else rate for rate in self.best_rates],

@@ -14,9 +14,8 @@ from .._stats.power_law import PowerLaw
 # The least fall of the loss, as a share of it, that counts as learning.
 LEAST_LEARNED = 0.02
 # These are shares of a valley's depth: differences that count as none, with several seeds and with
-# one; the part around the minimum whose centre is followed; and the rise in one step of the grid
-# beyond which the bottom is not resolved.
-_LEAST_DIFFERENCE, _LEAST_DIFFERENCE_ALONE, _BOTTOM, _SHARP = 0.005, 0.05, 0.25, 0.5
+# one, and the rise in one step of the grid beyond which the bottom is not resolved.
+_LEAST_DIFFERENCE, _LEAST_DIFFERENCE_ALONE, _SHARP = 0.005, 0.05, 0.5
 _FINE_POINTS = 2000
 
 
@@ -96,7 +95,7 @@ class Valleys:
         """The log rates between which the true minimum lies. An edge leaves one side open."""
         # The best of many noisy rates is also the luckiest, so one margin would not do.
         ends = self._rates_within(2 * self.margins)
-        brackets = np.array([-np.inf, *self.log_rates, np.inf])[ends + [0, 2]]
+        brackets = np.array([-np.inf, *self.log_rates, np.inf]).take(ends + np.array([0, 2]))
         brackets[~self.has_learned] = -np.inf, np.inf
         brackets[~self.has_finite_rate] = -np.inf, self.log_rates[0]
         return brackets
@@ -123,9 +122,8 @@ class Valleys:
         """The height lost at each width by training at the narrowest's best rate."""
         return self.curves[:, self.best[0]] - self.lowest
 
-    @functools.cached_property
-    def centres(self) -> Float[np.ndarray, "widths seeds"]:
-        """Each network's log rate at the centre of its valley's bottom.
+    def centres(self, share: float) -> Float[np.ndarray, "widths seeds"]:
+        """Each network's log rate at the centre of the lowest `share` of its valley.
 
         Unlike the best rate of the grid, it moves by less than a step, and does not jump about in a
         broad minimum. It needs valleys with a wall on both sides.
@@ -135,8 +133,8 @@ class Valleys:
             for curve, best in zip(self.curves, self.best, strict=True)
         ]
         # The bottom stays within the grid, which would otherwise hold the centre in place.
-        bottoms = self.depths * min(_BOTTOM, *(walls / self.depths))
-        fine = np.linspace(*self.log_rates[[0, -1]], _FINE_POINTS)
+        bottoms = self.depths * min(share, *(walls / self.depths))
+        fine = np.linspace(self.log_rates[0], self.log_rates[-1], _FINE_POINTS)
         heights = interpolate.Akima1DInterpolator(self.log_rates, self._heights, axis=-1)(fine)
         tops = heights.min(axis=-1, keepdims=True) + bottoms[:, None, None]
         weights = np.maximum(tops - heights, 0)

@@ -15,8 +15,11 @@ _WIDEST_STEP, _LONGEST_FLAT = 4.5, 20
 # Shares of a valley's depth: what the narrowest's best rate may give up, and the margin beyond
 # which noise is what hides a minimum.
 _MOST_GIVEN_UP, _MOST_NOISE = 0.25, 0.25
-# Between two rates, the shift of a curved slope can read a third too small.
-_DESCENT_SHARE = 2 / 3
+# Shares of the tolerance that a fitted exponent may use. A grid makes a shift read too small,
+# which no interval shows, and most of all on the curved way down to a sharp minimum.
+_CENTRE_SHARE, _DESCENT_SHARE = 0.6, 0.5
+# Shares of a valley whose centre is followed. The first is steady, and the second is the minimum.
+_BOTTOM, _TIP = 0.5, 0.1
 _MEND = "`scaling.check` names the layers at fault, and `scaling.parameterize` mends them."
 
 
@@ -38,7 +41,7 @@ def judge(valleys: Valleys, tolerance: float) -> Finding:
         if obstacles[name]:
             break
         if name == "clear_minimum":
-            exponent = valleys.exponent_of(valleys.centres)
+            exponent = valleys.exponent_of(valleys.centres(_BOTTOM))
     obstacle = next(filter(None, obstacles.values()), None)
     verdict, reason = _verdict(valleys, exponent, obstacle, tolerance)
     drift = max(abs(exponent.value) if exponent else 0, abs(valleys.least_drift))
@@ -66,9 +69,9 @@ def _verdict(
         )
     if obstacle or exponent is None:
         return "undecided", obstacle or ""
-    if not exponent.is_within(tolerance, 0):
+    if not exponent.is_within(tolerance, 0) or abs(exponent.value) > _CENTRE_SHARE * tolerance:
         return "undecided", (
-            f"The best rate goes {trend}, which does not settle whether p is within "
+            f"The best rate goes {trend}, which is neither well within nor clearly beyond "
             f"±{tolerance:.3g}. Add seeds, rates near the best, or a wider range of widths."
         )
     if doubt := _doubt(valleys, tolerance):
@@ -83,11 +86,22 @@ def _direction(exponent: float) -> str:
 def _has_drifted(valleys: Valleys, exponent: Estimate, tolerance: float) -> bool:
     """A valley that only widens on one side moves its centre, so the best rate must move too."""
     moved = valleys.best[-1] - valleys.best[0]
+    if abs(moved) == 1 and valleys.is_sharp and _descends_alike(valleys, tolerance):
+        # The least shift can tip a sharp minimum over to the next rate.
+        return False
     return (exponent.low > tolerance and moved > 0) or (exponent.high < -tolerance and moved < 0)
+
+
+def _descends_alike(valleys: Valleys, tolerance: float) -> bool:
+    descent = valleys.descent_exponent()
+    return descent is not None and abs(descent) <= _DESCENT_SHARE * tolerance
 
 
 def _doubt(valleys: Valleys, tolerance: float) -> str | None:
     """The minimum may move inside a valley that stays, or move and come back."""
+    tip = valleys.exponent_of(valleys.centres(_TIP))
+    if tip.is_beyond(_CENTRE_SHARE * tolerance, 0):
+        return f"their lowest points move, with p = {tip:+.2f}. Add seeds, or wider widths."
     firsts, lasts = valleys.near_best.T
     gap = valleys.log_rates[firsts.max()] - valleys.log_rates[lasts.min()]
     if firsts.max() - lasts.min() > 1 and gap > tolerance * valleys.log_range:
@@ -148,15 +162,14 @@ def _why_unclear(valleys: Valleys, tolerance: float) -> str | None:
 
 
 def _why_coarse(valleys: Valleys, tolerance: float) -> str | None:
-    if valleys.step <= tolerance * valleys.log_range:
+    if valleys.step <= _CENTRE_SHARE * tolerance * valleys.log_range:
         return None
     factor = math.exp(valleys.step)
     coarse = f"Rates a factor of {factor:.3g} apart could hide a drift"
     if factor > _WIDEST_STEP:
         return f"{coarse}. Add rates near the best, a factor of 2 apart."
     # A sharp minimum can move unseen between two rates, but the slope towards it then moves too.
-    descent = valleys.descent_exponent()
-    if valleys.is_sharp and (descent is None or abs(descent) > _DESCENT_SHARE * tolerance):
+    if valleys.is_sharp and not _descends_alike(valleys, tolerance):
         return (
             f"{coarse}: the minimum is sharp, and the curves differ on the way down to it. "
             "Add rates near the best."

@@ -159,7 +159,7 @@ def judged(shape, exponent=0.0, *, factor=2.0, best=1.2, noise=0.03, draw=0):
         return RateCurve((width, seed), 1.0, dict(zip(rates, losses, strict=True)), "float32")
 
     curves = [[curve(width, seed) for seed in range(3)] for width in widths]
-    return report_on(widths, rates, curves, 0.25, 0.05)
+    return report_on(widths, rates, curves, 1 / 3, 0.05)
 
 
 @pytest.mark.parametrize("factor", [2.0, 4.0])
@@ -168,13 +168,29 @@ def test_only_a_rate_that_stays_holds_wherever_the_grid_falls(shape, factor):
     for draw, best in enumerate(np.geomspace(0.55, 1.9, 6)):
         options = {"factor": factor, "best": best, "draw": draw}
         assert judged(shape, **options).verdict == "holds"
-        for exponent in (-1, -0.5, -0.35, 0.5):
+        for exponent in (-1, -0.5, -0.35, -0.3, 0.5):
             assert judged(shape, exponent, **options).verdict != "holds"
 
 
 def test_best_rate_may_wobble_in_a_broad_minimum():
     found = judged(broad, best=2**0.5)
     assert set(found.details.best_rates) == {1, 2} and found.verdict == "holds"
+
+
+def test_minimum_that_moves_inside_a_still_valley_does_not_hold():
+    offsets = np.log(2.0) * np.arange(-6, 7)
+
+    def tilted(distance):
+        return np.maximum(bell(offsets), -1.5) - 0.2 * np.exp(-2 * distance**2)
+
+    assert judged(tilted, 0, noise=0.002).verdict == "holds"
+    assert judged(tilted, -0.5, noise=0.002).verdict != "holds"
+
+
+def test_sharp_minimum_that_tips_over_to_the_next_rate_does_not_break():
+    found = judged(cliff, -0.05, factor=4.0, best=1.0)
+    assert found.details.best_rates.tolist() == [1, 1, 0.25, 0.25]
+    assert found.verdict == "undecided"
 
 
 def test_drift_has_its_exponent_and_its_cost():
