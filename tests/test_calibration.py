@@ -24,6 +24,7 @@ FAMILIES = harness.families()
     "deep_linear.check",
     "boltzmann.check_sampled",
     "probes.conserved",
+    "scaling.check",
 )
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_first_set_ups_get_no_false_verdict(name):

@@ -39,7 +39,8 @@ class Demands:
     """Those of one limit, by the path that each is about, under the name of their condition."""
 
     def __init__(self, trends: Trends, limit: Limit, tolerance: float):
-        self._trends, self._limit, self._tolerance = trends, limit, tolerance
+        self._trends, self._tolerance = trends, tolerance
+        self._limit: Limit = limit
         layers = trends.layers
         self._moving = [layer for layer in layers if layer.use.path not in trends.still]
         self.gains = [(layer.use.path, self._gain(layer)) for layer in layers]

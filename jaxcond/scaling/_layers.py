@@ -59,6 +59,11 @@ class _Grid:
     def table(self, read: Callable[[Run], Any]) -> np.ndarray:
         return np.array([[read(run) for run in row] for row in self.runs], np.float64)
 
+    def sizes(self, use: Use) -> Any:
+        """`Sizes`, each with axes for the width and the seed in front."""
+        fields = range(len(Sizes._fields))
+        return Sizes._make(self.table(lambda run, i=i: run.sizes[use][i]) for i in fields)
+
     def trend(self, sizes: np.ndarray) -> Trend | None:
         return Trend.of(self.widths, sizes, self.level)
 
@@ -74,12 +79,7 @@ def trends_of(widths: list[int], runs: Sequence[Sequence[Run]], level: float) ->
     everywhere = [run for row in runs for run in row]
     layers, still, idle = [], [], []
     for use in (use for use in first.sizes if all(use in run.sizes for run in everywhere)):
-        sizes = Sizes(
-            *(
-                grid.table(lambda run, i=i, use=use: run.sizes[use][i])
-                for i in range(len(Sizes._fields))
-            )
-        )
+        sizes = grid.sizes(use)
         has_moved = bool(sizes.update.any())
         if has_moved and np.median(sizes.coherence[0]) < epsilon(first.dtype) ** 0.5 * 3:
             idle.append(use.path)
@@ -105,7 +105,6 @@ def trends_of(widths: list[int], runs: Sequence[Sequence[Run]], level: float) ->
 
 
 def _layer(grid: _Grid, use: Use, sizes: Any) -> Layer:
-    """Each of the `sizes` has axes for the width and the seed in front."""
     role: Role = "hidden" if grid.grows(sizes.outputs) else "fixed"
     role = (
         "readout" if role == "fixed" and use.kind == "summed" and grid.grows(sizes.inputs) else role

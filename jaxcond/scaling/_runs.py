@@ -32,7 +32,7 @@ from ._taps import Reading, blank, read_taps
 
 _PROBED_EXAMPLES = 32
 # A loss that has risen by this many times its first value has diverged.
-_RUNAWAY = 1e4
+RUNAWAY = 1e4
 
 
 class Curves(NamedTuple):
@@ -44,7 +44,7 @@ class Curves(NamedTuple):
     @property
     def has_diverged(self) -> bool:
         with np.errstate(invalid="ignore"):
-            is_low = self.losses - self.losses[0] <= _RUNAWAY * abs(self.losses[0])
+            is_low = self.losses - self.losses[0] <= RUNAWAY * abs(self.losses[0])
         return not (is_low.all() and np.isfinite(self.outputs).all())
 
 

@@ -19,6 +19,7 @@ from jax.extend.core import primitives
 from .._jaxpr.program import Program, Slot, Step
 from .._jaxpr.walks import CUSTOM_RULES, is_inexact, scan_counts
 from .._network.network import Network
+from .._network.parameters import is_key
 
 Kind = Literal["summed", "looked up", "multiplied", "added"]
 
@@ -264,25 +265,52 @@ class Scope:
             step.inputs[0].aval.shape[a] for a in step.equation.params["dimension_numbers"][0][0]
         )
         after, _ = self._claim_after(name)
-        before = 1.0
-        # The last factor on the queries or on the keys, if it is plainly meant for the logits.
-        last = [
-            next((each for each in self._factors_before(slot) if each[1] != 1), None)
-            for slot in step.inputs
-        ]
-        is_on_both = all(last) and math.isclose(*(each[1] for each in last if each), rel_tol=1e-3)
-        for slot, factor in filter(None, last):
-            powers = (-0.25,) if is_on_both else (-0.5, -1.0)
-            if after == 1 and any(math.isclose(factor, terms**p, rel_tol=1e-2) for p in powers):
-                before *= factor
-                self._claimed.add(slot)
+        own = self._factors_for_logits(step, terms)
+        before = math.prod(factor for _, factor in own)
+        self._claimed.update(slot for slot, _ in own)
         makers = [number for slot in step.inputs for number in self._weights_before(slot)]
         self.logits[name] = Logits(terms, before * after, list(dict.fromkeys(makers)))
+
+    def _factors_for_logits(self, step: Step, terms: int) -> list[tuple[Slot, float]]:
+        """Those on the queries alone, or on the keys alone, and a fourth root on both.
+
+        What the two have in common belongs to the layers that made them.
+        """
+        first, second = (self._factors_since_weights(slot) for slot in step.inputs)
+        roots = []
+        while first and second and math.isclose(first[-1][1], second[-1][1], rel_tol=1e-3):
+            pair = first.pop(), second.pop()
+            roots += pair * math.isclose(pair[0][1], terms**-0.25, rel_tol=1e-2)
+        if first and second:
+            # Each has a gain of its own, so only a usual factor counts for the logits.
+            usual = terms**-0.5, 1 / terms
+            return [
+                each
+                for each in (first[0], second[0])
+                if np.isclose(each[1], usual, rtol=1e-2).any()
+            ][:1]
+        return [*roots, *first, *second]
+
+    def _factors_since_weights(self, slot: Slot) -> list[tuple[Slot, float]]:
+        """The latest first, and past any bias."""
+        factors = []
+        while maker := self._makers.get(slot):
+            data = [each for each in maker.inputs if self.origins[each].has_data]
+            found = self._scaling(maker)
+            if found is None and (maker.equation.primitive not in _SUMS or len(data) != 1):
+                break
+            factors += [(slot, found[1])] if found and found[1] != 1 else []
+            slot = found[0] if found else data[0]
+        return factors
 
     def _reaches_softmax(self, slot: Slot) -> bool:
         while reader := self._only_reader(slot):
             primitive = reader.equation.primitive
-            if not self._scaling(reader) and primitive not in (*_SUMS, primitives.select_n_p):
+            if not self._scaling(reader) and primitive not in (
+                *_SUMS,
+                primitives.select_n_p,
+                primitives.tanh_p,
+            ):
                 return primitive is primitives.exp_p or "softmax" in str(
                     reader.equation.params.get("name")
                 )
@@ -314,9 +342,7 @@ def _pooling(step: Step) -> tuple[Slot, float] | None:
 
 
 def _scalar(value: Any) -> float | None:
-    is_number = np.size(value) == 1 and not jax.dtypes.issubdtype(
-        jax.typeof(value).dtype, jax.dtypes.prng_key
-    )
+    is_number = np.size(value) == 1 and not is_key(value)
     return float(np.real(np.asarray(value)).item()) if is_number else None
 
 

@@ -49,7 +49,8 @@ class Reading(NamedTuple):
 
 def blank(parameters: list[Array], *places: int) -> Reading:
     zero = jnp.zeros(places, jnp.result_type(np.float32, *parameters))
-    return Reading(*[zero] * 4, jnp.zeros((*places, _SAMPLED), zero.dtype), *[zero] * 5)
+    blanks = Reading._make([zero] * len(Reading._fields))
+    return blanks._replace(features=jnp.zeros((*places, _SAMPLED), zero.dtype))
 
 
 @jax.custom_vjp

@@ -40,7 +40,7 @@ from .._training.resume import AbstractArchive
 from .._training.signatures import probe_model, probe_settings
 from .._training.train import Progress
 from ..report import from_plain, to_plain
-from ._runs import _RUNAWAY
+from ._runs import RUNAWAY
 
 MakeOptimizer = Callable[[Any, int], Optimizer]
 
@@ -54,7 +54,7 @@ class RateCurve(NamedTuple):
     dtype: str
 
     def add(self, rate: float, loss: float) -> None:
-        is_low = -math.inf < loss - self.initial <= _RUNAWAY * abs(self.initial)
+        is_low = -math.inf < loss - self.initial <= RUNAWAY * abs(self.initial)
         self.losses[rate] = loss if is_low else math.inf
 
 

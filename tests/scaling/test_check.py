@@ -209,19 +209,22 @@ def test_factors_in_the_code_belong_to_their_own_layer_also_in_a_loop():
     assert check(rates={"hidden": -1, "readout": 0}, **options).details.faulty == paths("hidden")
 
 
-def attention(p, x, power):
-    """One head that grows. The keys' bias adds the same to all logits of a query."""
+def attention(p, x, power, cap):
+    """One head that grows. Without a cap, the keys' bias adds the same to a query's logits."""
     h = jnp.tanh(x @ p["first"])
     queries, keys = h @ p["hidden"], h @ p["keys"] + p["bias"][None]
-    weights = jax.nn.softmax((queries / len(p["bias"]) ** power) @ keys.T)
+    logits = (queries * 3 / len(p["bias"]) ** power) @ keys.T
+    weights = jax.nn.softmax(cap * jnp.tanh(logits / cap) if cap else logits)
     return jnp.tanh(weights @ h).mean(0) @ p["readout"]
 
 
-@pytest.mark.parametrize(("power", "faulty"), [(1.0, ()), (0.5, ("hidden", "keys"))])
-def test_logits_of_a_growing_head_must_be_means(power, faulty):
+@pytest.mark.parametrize(
+    ("power", "cap", "faulty"), [(1.0, None, ()), (0.5, 30, ("hidden", "keys"))]
+)
+def test_logits_of_a_growing_head_must_be_means(power, cap, faulty):
     report = check(
         x=np.stack([X, X[::-1], X**2], axis=1),
-        apply=functools.partial(attention, power=power),
+        apply=functools.partial(attention, power=power, cap=cap),
         shapes=lambda width: {"keys": (width, width)},
         starts={"keys": -0.5},
         rates={"keys": -1},
@@ -229,7 +232,7 @@ def test_logits_of_a_growing_head_must_be_means(power, faulty):
     assert report.details.faulty == paths(*faulty)
     assert report.conditions["attention_logits"].holds is (not faulty)
     assert report.details.regime == ("unstable" if faulty else "feature_learning")
-    assert "do not depend on them: `['bias']`" in report.notes[-1]
+    assert any("do not depend on them: `['bias']`" in note for note in report.notes) == (not cap)
 
 
 def test_gaps_between_widths_fall_as_the_root_of_the_width(correct):
