@@ -8,6 +8,7 @@ import jaxcond
 MODULES = [
     "nn",
     "ntk",
+    "scaling",
     "deep_linear",
     "policy",
     "boltzmann",

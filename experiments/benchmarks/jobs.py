@@ -17,7 +17,19 @@ import pandas as pd
 from scipy.spatial.distance import pdist, squareform
 
 import jaxcond
-from jaxcond import boltzmann, conjoint, deep_linear, files, mds, nn, ntk, policy, probes, readout
+from jaxcond import (
+    boltzmann,
+    conjoint,
+    deep_linear,
+    files,
+    mds,
+    nn,
+    ntk,
+    policy,
+    probes,
+    readout,
+    scaling,
+)
 
 
 class Job(NamedTuple):
@@ -114,6 +126,54 @@ family(
         "ntk.predict": lambda both, y: ntk.predict(both.ntk, y, 0, times=np.arange(30.0)),
         "ntk.ensemble": ntk.ensemble,
         "ntk.posterior": lambda both, y: ntk.posterior(both.nngp, y, ridge=0.01),
+    },
+)
+
+
+def token_task(widest):
+    widths = [widest // 8, widest // 4, widest // 2, widest]
+    return *scaling.examples.sequences(), widths
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def parameterized(tokens, labels, widths):
+    scaled = scaling.parameterize(scaling.examples.Transformer, tokens[0], base_width=widths[0])
+    model = scaled.model(widths[-1], key())
+    return model, scaled.optimizer(ADAM, widths[-1]).init(eqx.filter(model, eqx.is_inexact_array))
+
+
+family(
+    "units of a transformer",
+    (128, 1024),
+    token_task,
+    {
+        "scaling.check": lambda *task: scaling.check(
+            scaling.examples.Transformer,
+            *task[:2],
+            widths=task[2],
+            optimizer=ADAM,
+            loss=cross_entropy,
+        ),
+        "scaling.parameterize": parameterized,
+    },
+)
+family(
+    "units",
+    (100, 700),
+    lambda widest: [*scaling.examples.regression(45), [widest // 8, widest // 3, widest]],
+    {
+        "scaling.transfer": lambda x, y, widths: scaling.transfer(
+            scaling.examples.mlp,
+            x,
+            y,
+            widths=widths,
+            rates=np.geomspace(1e-4, 1e-1, 7),
+            optimizer=lambda rate, width: optax.adam(rate),
+            steps=30,
+        )
     },
 )
 
@@ -412,10 +472,16 @@ command(
     (45, 1300),
     lambda rows: [*table(rows), "--target", "y", "--examples", str(rows)],
 )
+command(
+    "scaling --fix",
+    "examples",
+    (45, 1300),
+    lambda rows: [*table(rows), "--target", "y", "--examples", str(rows)],
+)
 command("deep-linear", "rows", ROWS, lambda rows: [*table(rows), "--target", "x0,x1,y"])
 command("policy", "states", (11, 700), process_file)
 command("boltzmann", "rows", ROWS, bits)
 command("mds", "points", (37, 2100), lambda points: [*square(points), "--kind", "distance"])
 command("conjoint", "trials", ROWS, trial_list)
 command("readout", "units", (70, 1300), arrays)
-command("verify", "trials", (14,), lambda _: [])
+command("verify", "trials", (16,), lambda _: [])

@@ -19,6 +19,7 @@ from ._ntk import ntk
 from ._options import Json, Out, Seed, Strict
 from ._policy import policy
 from ._readout import readout
+from ._scaling import scaling
 from ._show import say, show
 from ._verify import verify
 
@@ -61,7 +62,7 @@ def _add_command(run: Callable[..., Any]) -> None:
     app.command(name, help=about, short_help=about.partition("\n")[0])(command)
 
 
-for run in (ntk, deep_linear, policy, boltzmann, mds, conjoint, readout, verify):
+for run in (ntk, scaling, deep_linear, policy, boltzmann, mds, conjoint, readout, verify):
     _add_command(run)
 
 

@@ -77,10 +77,8 @@ def prepare(
         )
         x, y = (part[np.concatenate([train, test])] for part in (x, y))
         held = f", and held out {holdout} others" if holdout else ""
-        notes.append(
-            f"Used {size} of the {total} examples{held}, drawn at random "
-            "(--examples, --holdout, --seed)."
-        )
+        options = "--examples, --holdout, --seed" if holdout else "--examples, --seed"
+        notes.append(f"Used {size} of the {total} examples{held}, drawn at random ({options}).")
     if flatten:
         x = x.reshape(len(x), -1).astype(np.float64)
     if standardize and size > 1:

@@ -1,5 +1,6 @@
 """The function that makes a model of a given width, and a sentence that describes it."""
 
+import keyword
 import pkgutil
 import runpy
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -16,6 +18,8 @@ from .._network.task import TaskOptions
 from .._training.networks import Networks
 
 Maker = tuple[Callable[..., Any], str]
+
+_STOCK_DEPTH = 3
 
 
 def built_in_mlp(
@@ -37,6 +41,18 @@ def built_in_mlp(
         f"The model is an MLP with {x.shape[1]} inputs, {layers} hidden {activation} layer(s) and "
         f"{y.shape[1]} output(s), in the {parameterization} parameterization."
     )
+
+
+def stock_mlp(x: np.ndarray, y: np.ndarray) -> tuple[Maker, list[str]]:
+    """Equinox's own MLP, which is not scaled for width, and the lines that define it."""
+    inputs, outputs = x.shape[1], y.shape[1]
+
+    def make_model(width: int, key: Any) -> eqx.nn.MLP:
+        return eqx.nn.MLP(inputs, outputs, width, _STOCK_DEPTH, key=key)
+
+    call = f"eqx.nn.MLP({inputs}, {outputs}, width, {_STOCK_DEPTH}, key=key)"
+    lines = ["import equinox as eqx", f"make_model = lambda width, key: {call}"]
+    return (make_model, f"The model is {call}. Give your own with --model."), lines
 
 
 def one_model(make_model: Callable[..., Any], width: int, by_depth: bool) -> Any:
@@ -77,3 +93,24 @@ def import_maker(name: str, by_depth: bool) -> Maker:
             ) from error
 
     return make_model, f"The model comes from {name}."
+
+
+def lines_that_import(name: str) -> list[str]:
+    """Code that gives the name `make_model` to what `import_maker` loads."""
+    source, _, attribute = name.rpartition(":")
+    path, is_file = Path(source), source.endswith(".py")
+    module = path.stem if is_file else source
+    if is_file and (
+        path.resolve().parent != Path.cwd()
+        or not module.isidentifier()
+        or keyword.iskeyword(module)
+    ):
+        return [
+            "import runpy, sys",
+            f"sys.path.insert(0, {str(path.resolve().parent)!r})",
+            f"make_model = runpy.run_path({str(path.resolve())!r})[{attribute!r}]",
+        ]
+    if "." in attribute:
+        return [f"import {module}", f"make_model = {module}.{attribute}"]
+    renamed = "" if attribute == "make_model" else " as make_model"
+    return [f"from {module} import {attribute}{renamed}"]

@@ -23,10 +23,7 @@ def ntk(
     parameterization: Annotated[
         str | None, typer.Option(help="ntk, standard or mup. [default: ntk]")
     ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:FUNCTION", help="Your own make_model(width, key)."),
-    ] = None,
+    model: options.Model = None,
     against: Annotated[
         str | None, typer.Option(help="infinite_width, sampled, linearized or auto.")
     ] = None,
@@ -43,20 +40,14 @@ def ntk(
     learning_rate: Annotated[
         float | None, typer.Option(help="[default: 0.1/λmax; for adam and adamw, 0.3/width]")
     ] = None,
-    loss: Annotated[
-        str, typer.Option(help="squared, which is ½·Σ(f − y)², or cross-entropy, a mean.")
-    ] = "squared",
-    batch_size: Annotated[
-        int | None, typer.Option(min=1, help="Examples per step. [default: all]")
-    ] = None,
-    examples: Annotated[int, typer.Option(min=1, help="Train on at most this many rows.")] = 128,
+    loss: options.Loss = "squared",
+    batch_size: options.BatchSize = None,
+    examples: options.Examples = 128,
     holdout: Annotated[
         int | None,
         typer.Option(min=0, help="Rows to test on. [default: as many, up to a fifth of the file]"),
     ] = None,
-    standardize: Annotated[
-        bool, typer.Option(help="Give inputs and numeric targets mean 0 and variance 1.")
-    ] = True,
+    standardize: options.Standardize = True,
     resume: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Store each run here, and go on from it.")
     ] = None,
@@ -79,7 +70,7 @@ def ntk(
     if widths is None:
         widths = "32,64,128,256,512,1024" if file else "32,128,512,2048"
         widths = "16,64,256" if axis else widths
-    listed = _parse_widths(widths)
+    listed = options.parse_widths(widths)
     given = {"depth": depth, "activation": activation, "parameterization": parameterization}
     architecture = {name: value for name, value in given.items() if value is not None}
     if model and architecture:
@@ -145,10 +136,3 @@ def ntk(
             shared |= {"directory": resume, "distributed": distributed}
             report = topic.sweep(make_model, x, y, **shared)
     return report.with_notes([*notes, note]) if is_first else None
-
-
-def _parse_widths(text: str) -> list[int]:
-    parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise InputError(f"--widths must be positive whole numbers, as in 32,64,128, not {text!r}.")
-    return [int(part) for part in parts]

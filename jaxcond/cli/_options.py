@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
+from .._errors import InputError
+
 if TYPE_CHECKING:
     from ..report import Report
 
@@ -34,3 +36,23 @@ Classes = Annotated[
 Decimal = Annotated[
     str | None, typer.Option(help="The decimal mark, '.' or ',', where the file leaves it open.")
 ]
+Examples = Annotated[int, typer.Option(min=1, help="Train on at most this many rows.")]
+Standardize = Annotated[
+    bool, typer.Option(help="Give inputs and numeric targets mean 0 and variance 1.")
+]
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION", help="Your own make_model(width, key), as in file.py:make_model."
+    ),
+]
+Loss = Annotated[str, typer.Option(help="squared, which is ½·Σ(f − y)², or cross-entropy, a mean.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Examples per step. [default: all]")]
+
+
+def parse_widths(text: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"--widths must be positive whole numbers, as in 32,64,128, not {text!r}.")
+    return [int(part) for part in parts]

@@ -54,14 +54,17 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         yield update
 
 
-def publish(report: "Report | Collection", *, as_json: bool, out: Path | None) -> None:
+def publish(
+    report: "Report | Collection", *, as_json: bool, out: Path | None, text: str | None = None
+) -> None:
+    """`text` is printed in place of the report's own."""
     try:
         if out is not None:
             report.save(out)
             say(f"Saved {out}")
     finally:
         # Also when saving fails, so that a full disk does not cost the result.
-        error = _write(sys.stdout, report.to_json() if as_json else str(report))
+        error = _write(sys.stdout, report.to_json() if as_json else text or str(report))
     if error is not None and not isinstance(error, BrokenPipeError):
         raise InputError(f"Cannot write to standard output: {error.strerror}.")
 
