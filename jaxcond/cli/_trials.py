@@ -1,13 +1,17 @@
-"""Each of the seven results, once inside its conditions and once with one broken on purpose."""
+"""Each result, once inside its conditions and once with one broken on purpose."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray
 from scipy.spatial.distance import pdist
 
-from .. import boltzmann, conjoint, deep_linear, mds, nn, ntk, policy, readout
+from .. import boltzmann, conjoint, deep_linear, mds, nn, ntk, policy, readout, scaling
 from ..report import Report
 
 
@@ -56,6 +60,26 @@ def _tangent_kernel(inside: bool, seed: int) -> Outcome:
     return _worst("output", report, report.details.predicted, report.details.outputs)
 
 
+def _stock_mlp(width: int, key: PRNGKeyArray) -> eqx.nn.MLP:
+    return eqx.nn.MLP(scaling.examples.FEATURES, 1, width, 2, key=key)
+
+
+def _width_scaling(inside: bool, seed: int) -> Outcome:
+    x, y = scaling.examples.regression(16)
+    scaled, adam = scaling.parameterize(_stock_mlp, x[0], base_width=32), optax.adam(1e-3)
+    report = scaling.check(
+        scaled.model,
+        x,
+        y,
+        widths=[32, 64, 256],
+        optimizer=functools.partial(scaled.optimizer, adam) if inside else adam,
+        seeds=8,
+        key=jax.random.key(seed),
+    )
+    exponents = np.array([exponent.value for exponent in report.details.exponents.values()])
+    return _worst("exponent", report, np.zeros_like(exponents), exponents)
+
+
 def _s_curve(inside: bool, seed: int) -> Outcome:
     x, y = deep_linear.examples.hierarchy()
     x = x if inside else 1.3 * x
@@ -80,7 +104,7 @@ def _projection(inside: bool, seed: int) -> Outcome:
     return _worst("moment", report, report.details.clamped, report.details.free)
 
 
-def _scaling(inside: bool, seed: int) -> Outcome:
+def _classical_mds(inside: bool, seed: int) -> Outcome:
     plane = pdist(np.random.default_rng(seed).normal(size=(12, 2)))
     distances = plane if inside else mds.examples.ring_road()[np.triu_indices(12, 1)]
     report = mds.check(distances, kind="distance")
@@ -105,14 +129,16 @@ def _readout(inside: bool, seed: int) -> Outcome:
 TRIALS = (
     Trial("tangent kernel", "width 16384", None, _tangent_kernel),
     Trial("tangent kernel", "the same under muP", "constant_kernel", _tangent_kernel),
+    Trial("width scaling", "Adam under muP", None, _width_scaling),
+    Trial("width scaling", "one rate for all", "own_updates", _width_scaling),
     Trial("S-curve", "whitened inputs", None, _s_curve),
     Trial("S-curve", "inputs times 1.3", "whitened", _s_curve),
     Trial("policy gradient", "with γ^t", None, _policy_gradient),
     Trial("policy gradient", "without γ^t", "unbiased", _policy_gradient),
     Trial("Boltzmann", "fitted", None, _projection),
     Trial("Boltzmann", "not fitted", "moments_match", _projection),
-    Trial("classical MDS", "points in a plane", None, _scaling),
-    Trial("classical MDS", "a ring road", "euclidean", _scaling),
+    Trial("classical MDS", "points in a plane", None, _classical_mds),
+    Trial("classical MDS", "a ring road", "euclidean", _classical_mds),
     Trial("additivity", "exp(row + column)", None, _additivity),
     Trial("additivity", "independence only", "double_cancellation", _additivity),
     Trial("readout", "weights carried", None, _readout),

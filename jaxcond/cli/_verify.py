@@ -5,7 +5,7 @@ from ._show import progress_bar, publish
 
 
 def verify(seed: options.Seed = 0, as_json: options.Json = False, out: options.Out = None) -> None:
-    """Run all seven results, inside their conditions and with one broken.
+    """Run every result, inside its conditions and with one broken.
 
     Exits with 1 if any outcome is not the expected one, with or without --strict.
     """

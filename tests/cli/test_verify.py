@@ -8,9 +8,9 @@ from jaxcond.cli import _trials
 def test_every_outcome_is_the_expected_one(command):
     outcome = command("verify --json --out all.json")
     assert outcome.status == 0
-    assert [report["verdict"] for report in outcome.report] == ["holds", "breaks"] * 7
+    assert [report["verdict"] for report in outcome.report] == ["holds", "breaks"] * 8
     assert [report.to_data() for report in Report.load_all("all.json")] == outcome.report
-    with pytest.raises(InputError, match="14 reports.*load_all"):
+    with pytest.raises(InputError, match="16 reports.*load_all"):
         Report.load("all.json")
 
 
