@@ -19,7 +19,8 @@ from ._runs import Curves
 class Convergence:
     """The gaps of single runs from the mean of the widest runs, other than themselves.
 
-    A gap is the largest over the steps, as a share of how far that mean moves.
+    A gap compares changes since the start. It is the largest over the steps, as a share of how
+    far that mean moves.
 
     - `loss_gaps`, `output_gaps`: by width and seed; infinite for a run that diverged.
     - `exponent`: that of the larger gap in the width, or `None` if there are too few.
@@ -72,9 +73,11 @@ def _law(widths: Sequence[int], gaps: np.ndarray) -> PowerLaw | None:
 
 
 def _gaps(curves: Float[np.ndarray, "widths seeds steps entries"]) -> np.ndarray:
+    # Each run keeps its own start. An output's bias, say, is random at every width.
+    curves = curves - curves[:, :, :1]
     seeds, mean = curves.shape[1], curves[-1].mean(axis=0)
     differences = curves - mean[None, None]
     # A widest run against the mean of the others. One alone has nothing to be compared with.
     differences[-1] *= seeds / (seeds - 1) if seeds > 1 else np.nan
-    movement = np.linalg.norm(mean - mean[:1], axis=-1).max()
+    movement = np.linalg.norm(mean, axis=-1).max()
     return np.linalg.norm(differences, axis=-1).max(axis=-1) / movement

@@ -116,8 +116,17 @@ class Demands:
             each.is_below for each in starts
         )
 
+    def _is_only_diluted(self, layer: Layer) -> bool:
+        """A readout's update has a random part that fades with the width. Where the targets have
+        little to do with the features, that part is the larger in narrow networks."""
+        has_size = all(self._of_update(layer, trend).holds for trend in layer.aligned)
+        grows = any(self._of_update(layer, trend).is_above for trend in (layer.first, layer.final))
+        return layer.role == "readout" and has_size and not grows
+
     def _updates(self, layer: Layer) -> list[Demand]:
         first, final = self._of_update(layer, layer.first), self._of_update(layer, layer.final)
+        if self._is_only_diluted(layer):
+            return [self._of_update(layer, trend) for trend in layer.aligned]
         own = self._of_update(layer, layer.given_gradient[self._limit])
         if self._gradients_start_small and layer.follows_gradient and own.holds:
             return [own, *(each._replace(sides="at most") for each in (first, final))]
@@ -156,6 +165,8 @@ class Demands:
         )
 
     def _first_update_fault(self, layer: Layer) -> Fault | None:
+        if self._is_only_diluted(layer):
+            return None
         seen = self._of_update(layer, layer.first)
         own = self._of_update(layer, layer.given_gradient[self._limit])
         if not (seen.is_above and own.is_above or seen.is_below and own.is_below):

@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     - `first`: its first update that is not 0. No other parameter's update has touched that one.
     - `given_gradient`: the same, if its gradient had the size that each limit gives it.
     - `final`: the largest that its whole change has been.
+    - `aligned`: for a readout, `first` and `final` if all terms of its sums had one sign.
     - `follows_gradient`: the update's exponent in the gradient's size, 1 for SGD and 0 for Adam.
     """
 
@@ -32,6 +33,7 @@ class Layer(NamedTuple):
     first: Trend | None
     given_gradient: dict[Limit, Trend | None]
     final: Trend | None
+    aligned: tuple[Trend | None, Trend | None]
     gain: Trend | None
     input: Trend | None
     input_change: Trend | None
@@ -113,6 +115,7 @@ def _layer(grid: _Grid, use: Use, sizes: Any) -> Layer:
     step = int(np.argmax((sizes.update != 0).any(axis=(0, 1))))
     first, power = sizes.update[..., step], _power_of_gradient(grid.runs[0][0], use, step)
     gain = sizes.signless_gain if role != "hidden" and use.kind == "summed" else sizes.gain
+    aligned = sizes.aligned_update * (role == "readout")
     return Layer(
         use,
         role,
@@ -122,6 +125,7 @@ def _layer(grid: _Grid, use: Use, sizes: Any) -> Layer:
             "kernel": grid.trend(first / sizes.drive_norm[..., step] ** power),
         },
         final=grid.late_trend(sizes.update.max(axis=-1)),
+        aligned=(grid.trend(aligned[..., step]), grid.late_trend(aligned.max(axis=-1))),
         gain=grid.trend(gain),
         input=grid.trend(sizes.input) if use.kind == "summed" else None,
         input_change=grid.late_trend(sizes.input_change),

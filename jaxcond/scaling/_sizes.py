@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     """Root mean squares, after each step where they are arrays.
 
     - `update`: (W − W₀)·x over x. Dividing by x leaves out the faults of earlier layers.
+    - `aligned_update`: the same if all terms of the sum had one sign.
     - `input`, `input_change`: x at the start, and how far it has moved, over that.
     - `gain`: W₀·x over x. `signless_gain` is that for random signs, which scatters less.
     - `drive_sum`, `drive_norm`: x times the sum of sizes, or the norm, of the gradient in W·x. The
@@ -34,6 +35,7 @@ class Sizes(NamedTuple):
     """
 
     update: BySteps
+    aligned_update: BySteps
     input: float
     input_change: float
     gain: float
@@ -75,6 +77,7 @@ def _at_site(site: Site, reading: Reading) -> Sizes:
     moved = np.linalg.norm(features - features[:1], axis=1) / np.linalg.norm(features[0])
     return Sizes(
         update=over_input(reading.effect),
+        aligned_update=over_input(reading.aligned),
         input=given[0],
         input_change=moved.max(),
         gain=over_input(reading.output)[0],

@@ -30,6 +30,7 @@ class Reading(NamedTuple):
     - `effect`: the result with the parameter's change in its place.
     - `input` and `output`: what it takes and gives. An added parameter gives only itself.
     - `signless`: the output that weights of the same sizes and random signs would give.
+    - `aligned`: the effect if all terms of its sums had one sign.
     - `features`: a sample of the input's entries.
     - `pull_sum` and `pull_square`: Σ|g| and Σg², for the loss's gradient g in the result.
     - `gain` and `gain_square`: Σt and Σt², for t = g times the effect at a size of 1.
@@ -39,6 +40,7 @@ class Reading(NamedTuple):
     input: Any
     output: Any
     signless: Any
+    aligned: Any
     features: Any
     pull_sum: Any = 0.0
     pull_square: Any = 0.0
@@ -153,10 +155,12 @@ class _Run:
         effect = _changed(step, inputs, {site.operand: change})[0]
         data = None if site.data is None or site.kind == "added" else inputs[site.data]
         output = inputs[site.operand] if site.kind == "added" else result
-        signless = (
-            step.apply(*(array * array for array in inputs)) if site.kind == "summed" else None
-        )
-        return self._tapped(site, result, effect, data, output, signless)
+        if site.kind != "summed":
+            return self._tapped(site, result, effect, data, output)
+        sizes = [jnp.abs(array) for array in inputs]
+        signless = step.apply(*(size * size for size in sizes))
+        sizes[site.operand] = jnp.abs(change)
+        return self._tapped(site, result, effect, data, output, (signless, step.apply(*sizes)))
 
     def _tapped(
         self,
@@ -165,7 +169,7 @@ class _Run:
         effect: Array,
         data: Array | None,
         output: Array,
-        signless: Array | None = None,
+        bounds: tuple[Array, Array] | None = None,
     ) -> Array:
         effect, output = (
             jnp.real(jax.lax.stop_gradient(a)).astype(self.dtype) for a in (effect, output)
@@ -173,16 +177,15 @@ class _Run:
         axes = site.summed_axes if isinstance(site, Site) else ()
         size = self._square(effect.sum(axes))
         features = jnp.zeros(_SAMPLED, self.dtype)
-        if data is not None and signless is not None:
+        if data is not None and bounds is not None:
             chosen = np.random.default_rng(0).integers(data.size, size=_SAMPLED)
             features = jnp.real(data).ravel()[chosen].astype(self.dtype)
         found = Reading(
             effect=size,
             input=1.0 if data is None else self._square(data),
             output=self._square(output.sum(axes)),
-            signless=0.0
-            if signless is None
-            else jnp.abs(signless).astype(self.dtype).sum(axes).mean(),
+            signless=0.0 if bounds is None else bounds[0].astype(self.dtype).sum(axes).mean(),
+            aligned=0.0 if bounds is None else self._square(bounds[1].sum(axes)),
             features=features,
         )
         found = jax.tree.map(lambda number: jnp.asarray(number, self.dtype), found)

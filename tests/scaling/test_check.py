@@ -240,7 +240,7 @@ def test_gaps_between_widths_fall_as_the_root_of_the_width(correct):
     assert convergence.exponent.value == pytest.approx(-0.5, abs=0.2)
     assert convergence.converged_from(1.01 * convergence.gaps[1]) == 96
     assert convergence.width_for(convergence.gaps[-1] / 4) > 4 * 288
-    losses = correct.details.losses
+    losses = correct.details.losses - correct.details.losses[..., :1]
     wide = losses[-1].mean(0)
     expected = np.abs(losses[0, 0] - wide).max() / np.abs(wide - wide[0]).max()
     assert convergence.loss_gaps[0, 0] == pytest.approx(expected)
