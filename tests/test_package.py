@@ -55,7 +55,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.slow_cases("deep_linear.md", "ensembles.md", "ntk.md", "policy.md")
+@pytest.mark.slow_cases("deep_linear.md", "ensembles.md", "ntk.md", "policy.md", "scaling.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_documented_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -79,11 +79,15 @@ def with_rate(optimizer: Optimizer | None, rate: float) -> Optimizer:
     return PlainDescent(rate) if optimizer is None else checked_optimizer(optimizer)
 
 
+def is_from_optax(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("optax")
+
+
 def at_width(optimizer: Any, width: int) -> Optimizer | None:
     """In a grid, `optimizer` may be a function of the width."""
     if not callable(optimizer) or hasattr(optimizer, "init"):
         return optimizer
-    if getattr(optimizer, "__module__", "").startswith("optax"):
+    if is_from_optax(optimizer):
         # `optax.adam` itself would take the width for its rate.
         return checked_optimizer(optimizer)
     with blaming_optimizer():

@@ -19,6 +19,7 @@ from .._training.directory import Directory
 from .._training.grid import checked_grid, places_of
 from .._training.hosts import Hosts
 from .._training.networks import MakeModel, Networks
+from .._training.optimizers import is_from_optax
 from .._training.resume import run_shared
 from .._training.train import MOST_STEPS, Progress
 from ..report import Report
@@ -142,7 +143,7 @@ def _require_function_of_rate(optimizer: Any) -> None:
         inspect.signature(optimizer).bind(0.1, 64)
         # `optax.adam` itself would take the width for its momentum.
         function = getattr(optimizer, "func", optimizer)
-        is_suitable = not getattr(function, "__module__", "").startswith("optax")
+        is_suitable = not is_from_optax(function)
     except (TypeError, ValueError):
         is_suitable = False
     if not is_suitable:
