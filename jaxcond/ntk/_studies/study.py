@@ -54,7 +54,11 @@ class Problems:
 
     def _first(self, width: int) -> Problem:
         task = self.networks.task(width, 0)
-        return self._alone(width, task, lacks_formula(task, self.optimizer_at(width)))
+        problem = self._alone(width, task, lacks_formula(task, self.optimizer_at(width)))
+        if width == self.widest and problem.against == "sampled":
+            # Narrower networks follow, though a bottleneck, say, may not show in them.
+            self._against, self._no_rule = "sampled", problem.no_rule
+        return problem
 
     def _alone(self, width: int, task: Task, no_formula: str | None) -> Problem:
         problem = Problem.of(task, self._against, no_formula, Sampling(self.sampler, width))

@@ -339,3 +339,14 @@ def test_a_transformer_is_told_whether_it_has_a_limit(change):
     condition = report.conditions["has_limit"]
     assert condition.holds is bool(change)
     assert ("Logits over d, or heads of a fixed size" in condition.message) == (not change)
+
+
+def test_narrow_networks_are_sampled_too_if_the_widest_has_no_rule(tmp_path):
+    def bottleneck(width, key):
+        sizes, keys = [(3, width), (width, 2), (2, 1)], jax.random.split(key, 3)
+        return eqx.nn.Sequential([nn.Dense(*n, key=k) for n, k in zip(sizes, keys, strict=True)])
+
+    x, y = ntk.examples.smooth_regression(6, 3)
+    ntk.sweep(bottleneck, x, y, widths=[8, 32], seeds=1, steps=3, directory=tmp_path)
+    used = [json.loads(path.read_text())["against"] for path in tmp_path.glob("run-*.json")]
+    assert used == ["sampled", "sampled"]
