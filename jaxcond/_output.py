@@ -9,6 +9,9 @@ from pathlib import Path
 
 from ._errors import InputError
 
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+REPORT_SUFFIXES = (".html", ".json", *FIGURE_SUFFIXES)
+
 # Control characters, line separators, overrides of the writing direction, and undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,7 +27,7 @@ def printable_lines(text: str) -> str:
 
 def check_destination(
     path: str | os.PathLike[str],
-    suffixes: Sequence[str] = (".html", ".json"),
+    suffixes: Sequence[str] = REPORT_SUFFIXES,
     *,
     sweep: Path | None = None,
 ) -> Path:
@@ -69,12 +72,12 @@ def is_draft(path: Path) -> bool:
     return path.name.startswith(".") and path.suffix == ".part"
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Leaves either the old file or the whole new one."""
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             # Or a crash could leave the new name on an empty file.
             os.fsync(file.fileno())

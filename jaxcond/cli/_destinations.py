@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
-from .._output import check_destination, is_same_file, is_sweep_name
+from .._output import REPORT_SUFFIXES, check_destination, is_same_file, is_sweep_name
 
-_OUTPUTS = {"out": (".html", ".json"), "coordinates": (".csv",)}
+_OUTPUTS = {"out": REPORT_SUFFIXES, "coordinates": (".csv",)}
 
 
 def require_safe_outputs(options: dict[str, Any]) -> None:

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 Result: TypeAlias = "Report"
 
 Json = Annotated[bool, typer.Option("--json", help="Print only the report, as JSON.")]
-Out = Annotated[Path | None, typer.Option(help="Save the report as .html or .json.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(help="Save the report as .html or .json, or its plots as .png, .pdf or .svg."),
+]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of everything random.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless the claim holds.")]
 Tolerance = Annotated[float, typer.Option(help="The largest relative error that still holds.")]

@@ -6,8 +6,9 @@ from typing import final
 
 from .._output import check_destination, write_whole
 from ._details import Table
+from ._figures import to_file
 from ._html import render
-from ._report import Report, is_json
+from ._report import Report, is_figure, is_json
 from ._text import table_text
 
 
@@ -24,9 +25,13 @@ class Collection:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         path = check_destination(path)
-        write_whole(
-            path, self.to_json() if is_json(path) else render("collection.html", collection=self)
-        )
+        if is_figure(path):
+            groups = {title: report.panels() for title, report in self.reports.items()}
+            write_whole(path, to_file(groups, path.suffix))
+        elif is_json(path):
+            write_whole(path, self.to_json())
+        else:
+            write_whole(path, render("collection.html", collection=self))
 
     def __str__(self) -> str:
         return table_text(self.summary)

@@ -14,9 +14,11 @@ from ._details import Panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
 
 _PANEL_INCHES = (5.4, 3.9)
+_SCREEN_DOTS_PER_INCH, _PRINT_DOTS_PER_INCH, _MOST_DOTS = 150, 300, 10_000
+_UNDATED = {".png": {"Software": None}, ".pdf": {"CreationDate": None}, ".svg": {"Date": None}}
 _MOST_POINTS, _MOST_TICKS = 3000, 30
 _STATUS_COLOURS = {True: "tab:green", False: "tab:red", None: "tab:gray"}
 
@@ -58,31 +60,66 @@ def draw_conditions(conditions: Mapping[str, Condition], axes: "Axes") -> None:
     axes.set(title="Conditions", xlabel="powers of ten past the threshold (at most 6)")
 
 
-def _draw(figure: "Figure", panels: list[Panel]) -> "Figure":
-    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
-    rows = math.ceil(len(panels) / columns)
-    figure.set_size_inches(_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
+def _grid(panels: int) -> tuple[int, int]:
+    columns = panels if panels <= 3 else 2 if panels == 4 else 3
+    return math.ceil(panels / columns), columns
+
+
+def _draw(figure: "Figure | SubFigure", panels: list[Panel]) -> None:
     for index, panel in enumerate(panels, start=1):
-        axes = figure.add_subplot(rows, columns, index)
+        axes = figure.add_subplot(*_grid(len(panels)), index)
         axes.spines[["top", "right"]].set_visible(False)
         panel(axes)
-    return figure
+
+
+def _inches(rows: int, columns: int) -> tuple[float, float]:
+    return _PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows
 
 
 def to_figure(panels: list[Panel]) -> "Figure":
     from matplotlib import pyplot
 
-    return _draw(pyplot.figure(layout="constrained"), panels)
+    figure = pyplot.figure(layout="constrained", figsize=_inches(*_grid(len(panels))))
+    _draw(figure, panels)
+    return figure
+
+
+def _detached(groups: Mapping[str, list[Panel]]) -> "Figure":
+    """Groups of panels under their titles, drawn without touching pyplot's state."""
+    from matplotlib.figure import Figure
+
+    rows, columns = zip(*(_grid(len(panels)) for panels in groups.values()), strict=True)
+    figure = Figure(layout="constrained", figsize=_inches(sum(rows), max(columns)))
+    parts = figure.subfigures(len(groups), squeeze=False, height_ratios=rows)[:, 0]
+    for part, (title, panels) in zip(parts, groups.items(), strict=True):
+        _draw(part, panels)
+        if title:
+            part.suptitle(as_label(title))
+    return figure
+
+
+def _encoded(figure: "Figure", suffix: str, dots_per_inch: float) -> bytes:
+    import matplotlib
+
+    buffer = io.BytesIO()
+    # Journals refuse the default Type 3 fonts. The salt makes one report give the same file twice.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "jaxcond"}):
+        figure.savefig(buffer, format=suffix[1:], dpi=dots_per_inch, metadata=_UNDATED[suffix])
+    return buffer.getvalue()
+
+
+def to_file(groups: Mapping[str, list[Panel]], suffix: str) -> bytes:
+    figure = _detached(groups)
+    dots = min(_PRINT_DOTS_PER_INCH, _MOST_DOTS / figure.get_figheight())
+    return _encoded(figure, suffix.lower(), dots)
+
+
+def title_of(panel: Panel) -> str:
+    return _detached({"": [panel]}).axes[0].get_title()
 
 
 def to_image(panel: Panel) -> dict[str, str]:
-    """A panel's title and its PNG in base 64, drawn without touching pyplot's state."""
-    from matplotlib.figure import Figure
-
-    figure = _draw(Figure(layout="constrained"), [panel])
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=150, metadata={"Software": None})
-    return {
-        "title": figure.axes[0].get_title(),
-        "png": base64.b64encode(buffer.getvalue()).decode(),
-    }
+    """A panel's title and its PNG in base 64."""
+    figure = _detached({"": [panel]})
+    png = base64.b64encode(_encoded(figure, ".png", _SCREEN_DOTS_PER_INCH)).decode()
+    return {"title": figure.axes[0].get_title(), "png": png}

@@ -4,20 +4,22 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, final
+from typing import TYPE_CHECKING, Any, NoReturn, cast, final
 
 from .._errors import InputError
-from .._output import check_destination, write_whole
+from .._output import FIGURE_SUFFIXES, check_destination, write_whole
 from ._condition import Condition, Verdict
 from ._data import from_plain, to_plain
 from ._details import AbstractDetails, Panel, Table
 from ._environment import describe_environment
-from ._figures import draw_conditions, to_figure
+from ._figures import draw_conditions, title_of, to_figure, to_file
 from ._html import Images, read_page, render
 from ._text import to_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 FORMAT = 1
@@ -110,9 +112,36 @@ class Report:
         own = self.details.panels() if isinstance(self.details, AbstractDetails) else []
         return own or [functools.partial(draw_conditions, self.conditions)]
 
-    def plot(self) -> "Figure":
-        """The topic's plots in one figure. For a loaded report, a plot of the conditions."""
-        return to_figure(self.panels())
+    def plot(self, panel: int | str | None = None, *, axes: "Axes | None" = None) -> "Figure":
+        """The topic's plots in one figure, or one of them. A loaded report plots its conditions.
+
+        **Arguments:**
+
+        - `panel`: one plot's number, from 0, or a part of its title. By default, all of them.
+        - `axes`: your own matplotlib axes to draw that one on. Their style is left as it is.
+
+        **Returns:**
+
+        The matplotlib figure.
+
+        **Example:**
+
+        ```python
+        from matplotlib import pyplot
+        from jaxcond import conjoint
+
+        figure, axes = pyplot.subplots(figsize=(3.4, 2.6), layout="constrained")
+        conjoint.check([[1, 2], [3, 4]]).plot(0, axes=axes)
+        axes.set_title("")
+        ```
+        """
+        panels = self.panels()
+        if panel is not None or (axes is not None and len(panels) > 1):
+            panels = [_chosen(panels, panel)]
+        if axes is None:
+            return to_figure(panels)
+        panels[0](axes)
+        return cast("Figure", axes.figure.figure)
 
     def to_data(self) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(self) if field.name != "images"]
@@ -122,13 +151,17 @@ class Report:
         return json.dumps(self.to_data(), allow_nan=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one self-contained `.html` page, or `.json`."""
+        """Writes one self-contained `.html` page or `.json`, which `load` reads back, or the plots
+        alone as `.png`, `.pdf` or `.svg`."""
         path = check_destination(path)
-        write_whole(path, self.to_json() if is_json(path) else render("page.html", report=self))
+        if is_figure(path):
+            write_whole(path, to_file({"": self.panels()}, path.suffix))
+        else:
+            write_whole(path, self.to_json() if is_json(path) else render("page.html", report=self))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        """Reads either kind of file that `save` writes."""
+        """Reads a page or JSON that `save` wrote."""
         report, *others = Report.load_all(path)
         if others:
             raise InputError(f"{path} holds {len(others) + 1} reports. Use `Report.load_all`.")
@@ -138,6 +171,10 @@ class Report:
     def load_all(path: str | os.PathLike[str]) -> list["Report"]:
         """The reports in a file, which may hold several, as that of `jaxcond verify` does."""
         path = Path(path)
+        if is_figure(path):
+            raise InputError(
+                f"{path} holds only plots. Save a report as .html or .json to load it."
+            )
         try:
             text = path.read_text(encoding="utf-8-sig")
             stored = _read_json(text) if is_json(path) else read_page(text)
@@ -191,3 +228,25 @@ def _from_data(data: dict[str, Any], images: Images) -> Report:
 
 def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
+
+
+def is_figure(path: Path) -> bool:
+    return path.suffix.lower() in FIGURE_SUFFIXES
+
+
+def _chosen(panels: list[Panel], wanted: int | str | None) -> Panel:
+    if isinstance(wanted, Integral) and -len(panels) <= int(wanted) < len(panels):
+        return panels[int(wanted)]
+    titles = [title_of(panel) for panel in panels]
+    found = [
+        n
+        for n, title in enumerate(titles)
+        if isinstance(wanted, str) and wanted.lower() in title.lower()
+    ]
+    exact = [n for n in found if len(titles[n]) == len(str(wanted))]
+    if len(exact or found) == 1:
+        return panels[(exact or found)[0]]
+    listed = ", ".join(f"{number} ({title!r})" for number, title in enumerate(titles))
+    raise InputError(
+        f"`panel` must name one plot by its number or title, not {wanted!r}. They are {listed}."
+    )
