@@ -18,8 +18,9 @@ def boltzmann(
     spins: Annotated[bool, typer.Option("--spins", help="The file holds −1 and 1.")] = False,
     threshold: Annotated[float | None, typer.Option(help="Read values above this as 1.")] = None,
     weights: Annotated[str | None, typer.Option(help="The column of the rows' counts.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help="Columns to leave out.")] = None,
+    ignore: options.Ignore = None,
     decimal: options.Decimal = None,
+    header: options.Header = None,
     tolerance: Annotated[float, typer.Option(help="The largest scaled gap in moments.")] = 0.01,
     seed: options.Seed = 0,
 ) -> options.Result:
@@ -37,7 +38,7 @@ def boltzmann(
         data = BinaryRows(topic.examples.bars_and_stripes(), None, (), (note,))
     else:
         reading: dict[str, Any] = {"spins": spins, "threshold": threshold, "decimal": decimal}
-        data = read_binary(file, weights=weights, ignore=ignore or (), **reading)
+        data = read_binary(file, weights=weights, ignore=ignore or (), header=header, **reading)
     rows: Any = pandas.DataFrame(data.rows, columns=list(data.names) or None)
     keys = jax.random.split(jax.random.key(seed))
     kind, visible = topic.RBM if restricted else topic.BoltzmannMachine, data.rows.shape[1]

@@ -34,6 +34,7 @@ def conjoint(
         typer.Option("--row-labels/--no-row-labels", help="The first column holds labels."),
     ] = None,
     decimal: options.Decimal = None,
+    ignore: options.Ignore = None,
     tolerance: Annotated[
         float, typer.Option(help="For noisy data: the largest misfit in probability that holds.")
     ] = 0.05,
@@ -63,6 +64,7 @@ def conjoint(
             header=header,
             row_labels=row_labels,
             decimal=decimal,
+            ignore=ignore or (),
         )
         if trials is not None and (isinstance(data, Trials) or data.counts is not None):
             raise InputError(f"{file} counts its own trials. Leave out --counts {trials}.")

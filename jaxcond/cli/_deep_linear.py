@@ -26,6 +26,8 @@ def deep_linear(
     ] = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
+    header: options.Header = None,
+    ignore: options.Ignore = None,
     tolerance: options.Tolerance = 0.02,
     seed: options.Seed = 0,
 ) -> options.Result:
@@ -40,7 +42,9 @@ def deep_linear(
 
     start = one_of("--start", start.lower(), ("aligned", "random"))
     count("--layers", layers, most=MOST_LAYERS)
-    data = load_examples(file, target, classes, decimal, topic.examples.hierarchy)
+    data = load_examples(
+        file, target, classes, decimal, topic.examples.hierarchy, header=header, ignore=ignore
+    )
     x, y, notes = data.x.reshape(len(data.x), -1).astype(float), data.y, list(data.notes)
     if file is not None and whiten:
         x = topic.whiten(x)

@@ -22,15 +22,26 @@ def load_examples(
     decimal: str | None,
     built_in: Callable[[], tuple[np.ndarray, np.ndarray]],
     model: PyTree = None,
+    *,
+    header: bool | None = None,
+    ignore: list[str] | None = None,
 ) -> Examples:
     """With a user's `model`, the inputs have the columns and the dtype that it takes."""
     if file is not None:
         read = functools.partial(
-            read_examples, file, target=target or (), classes=classes, decimal=decimal
+            read_examples,
+            file,
+            target=target or (),
+            classes=classes,
+            decimal=decimal,
+            header=header,
+            ignore=ignore or (),
         )
         return read() if model is None else _for_model(read, model)
     if target:
         raise InputError("--target names a column, so it needs a FILE.")
+    if ignore:
+        raise InputError("--ignore names a column, so it needs a FILE.")
     note = f"No file was given, so the data are the built-in example `{built_in.__name__}`."
     return Examples(*built_in(), features=(), targets=(), classes=None, notes=(note,))
 

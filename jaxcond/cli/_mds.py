@@ -31,6 +31,11 @@ def mds(
     ] = False,
     coordinates: Annotated[Path | None, typer.Option(help="Save the map as .csv.")] = None,
     decimal: options.Decimal = None,
+    header: options.Header = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="A point, or a column of a list of pairs, to leave out."),
+    ] = None,
     tolerance: options.Tolerance = 0.05,
 ) -> options.Result:
     """Make a map from distances, and say how far it can be trusted."""
@@ -50,7 +55,9 @@ def mds(
         data = {"distance": steps, "squared": steps**2, "similarity": 1 - steps / steps.max()}[kind]
         notes = ["No file was given, so the data are 12 towns on a ring road."]
     else:
-        data = read_dissimilarities(file, decimal=decimal, diagonal=float(is_similarity))
+        data = read_dissimilarities(
+            file, decimal=decimal, diagonal=float(is_similarity), header=header, ignore=ignore or ()
+        )
         notes = list(data.attrs["notes"])
     if symmetrize:
         notes.append("Averaged the two halves of the table, and ignored its diagonal.")

@@ -63,6 +63,8 @@ def ntk(
     process_id: Annotated[int | None, typer.Option(min=0, help="This one's, from 0.")] = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
+    header: options.Header = None,
+    ignore: options.Ignore = None,
     tolerance: options.Tolerance = 0.05,
     seed: options.Seed = 0,
 ) -> "options.Result | None":
@@ -102,7 +104,9 @@ def ntk(
     by_depth = axis == "depth"
     own = import_maker(model, by_depth) if model else None
     narrowest = one_model(own[0], min(listed), by_depth) if own and file else None
-    data = load_examples(file, target, classes, decimal, smooth_regression, narrowest)
+    data = load_examples(
+        file, target, classes, decimal, smooth_regression, narrowest, header=header, ignore=ignore
+    )
     if holdout is None and resume and resume.is_dir():
         # A sweep that was begun without held-out rows goes on without them.
         settings = Directory(resume).settings

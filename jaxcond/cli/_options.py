@@ -39,6 +39,16 @@ Classes = Annotated[
 Decimal = Annotated[
     str | None, typer.Option(help="The decimal mark, '.' or ',', where the file leaves it open.")
 ]
+Header = Annotated[
+    bool | None,
+    typer.Option(
+        "--header/--no-header", help="Whether the first row names the columns. [default: found]"
+    ),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(help="A column to leave out. For several, repeat it or use commas."),
+]
 Examples = Annotated[int, typer.Option(min=1, help="Train on at most this many rows.")]
 Standardize = Annotated[
     bool, typer.Option(help="Give inputs and numeric targets mean 0 and variance 1.")

@@ -43,6 +43,8 @@ def scaling(
     standardize: options.Standardize = True,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
+    header: options.Header = None,
+    ignore: options.Ignore = None,
     seed: options.Seed = 0,
     as_json: options.Json = False,
     out: options.Out = None,
@@ -69,7 +71,7 @@ def scaling(
     rate = None if learning_rate is None else positive("--learning-rate", learning_rate)
     own = import_maker(model, by_depth=False) if model else None
     narrowest = one_model(own[0], min(listed), by_depth=False) if own else None
-    data = _load(file, target, classes, decimal, narrowest)
+    data = _load(file, target, classes, decimal, narrowest, header=header, ignore=ignore)
     x, y, _, _, notes = prepare(data, examples, 0, seed, standardize=standardize, flatten=not model)
     (make_model, note), definition = (
         (own, lines_that_import(model)) if own and model else stock_mlp(x, y)
@@ -122,6 +124,7 @@ def _load(
     classes: bool | None,
     decimal: str | None,
     model: Any,
+    **reading: Any,
 ) -> "Examples":
     """Without a file, the built-in example is one of tokens if the user's `model` takes those."""
     import dataclasses
@@ -133,7 +136,7 @@ def _load(
     from ._inputs import takes_tokens
 
     if file is not None or model is None or not takes_tokens(model, sequences()[0]):
-        return load_examples(file, target, classes, decimal, regression, model)
-    data = load_examples(None, target, classes, decimal, sequences)
+        return load_examples(file, target, classes, decimal, regression, model, **reading)
+    data = load_examples(None, target, classes, decimal, sequences, **reading)
     names = tuple(map(str, range(VOCABULARY)))
     return dataclasses.replace(data, y=np.eye(VOCABULARY)[data.y], classes=names)

@@ -1,13 +1,13 @@
 """The columns that a user names, and those that hold no data."""
 
 import re
-import unicodedata
 
 import numpy as np
 
 from .._errors import InputError
+from ._names import describe_columns, find_names
 from ._numbers import is_gap, is_number
-from ._source import FilePath, listed, shown
+from ._source import FilePath
 from ._table import Column, Table
 
 COUNTS = ("n", "count", "counts", "trials")
@@ -21,38 +21,17 @@ _INDEX_IF_UNIQUE = re.compile(
 _LEAST_COUNTED_ROWS = 10
 
 
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
 def find_columns(path: FilePath, table: Table, names: list[str], option: str) -> list[Column]:
-    available = listed((column.name for column in table.columns), most=30)
-    choice = (
-        f"Its columns are {available}."
-        if table.has_header
-        else f"It has no header, so its columns go by number: {available}."
-    )
+    by_name = {column.name: column for column in table.columns}
+    choice = describe_columns(list(by_name), table.has_header)
     if not names:
         raise InputError(f"Name the column of {path} to predict with `--target`. {choice}")
-    found, known = {}, {_folded(column.name) for column in table.columns}
-    # A comma separates names, unless a column has it in its own.
-    for name in [p for n in names for p in ([n] if _folded(n) in known else n.split(","))]:
-        matches = [column for column in table.columns if column.name == name] or [
-            column for column in table.columns if _folded(column.name) == _folded(name)
-        ]
-        if not matches:
-            raise InputError(f"{path} has no column {shown(name)} for `{option}`. {choice}")
-        if len(matches) > 1:
-            raise InputError(
-                f"`{option}` {shown(name)} matches {listed(c.name for c in matches)} in {path}. "
-                "Spell it exactly as one of them."
-            )
-        found[matches[0].name] = matches[0]
-    return list(found.values())
+    return [by_name[name] for name in find_names(path, names, list(by_name), option, choice)]
 
 
 def is_index(column: Column, table: Table, *, alone: bool) -> bool:
-    values, first = column.values, column is table.columns[0]
+    values = column.values
+    first = column is table.columns[0] and 0 not in table.ignored_positions
     if _ALWAYS_INDEX.fullmatch(column.name) or (first and table.has_header and not column.named):
         return True
     if column.name.lower() == "id":

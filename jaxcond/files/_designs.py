@@ -25,13 +25,14 @@ def read_design(
     header: bool | None = None,
     row_labels: bool | None = None,
     decimal: str | None = None,
+    ignore: Sequence[str] = (),
 ) -> TwoWayTable | Trials:
     """Read paired comparisons if a column holds responses, and otherwise a two-way table.
 
     `counts` and `response` name a column each. `first` and `second` name a stimulus's row-level and
     column-level columns, and `first_code` is the response that means the first was chosen.
     """
-    table = as_table(read_grid(path), decimal, header)
+    table = as_table(read_grid(path), decimal, header, ignore)
     answers = [column for column in table.columns if _RESPONSE.fullmatch(column.name)]
     if response:
         answers = find_columns(path, table, [response], "--response")

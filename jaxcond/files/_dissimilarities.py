@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,11 @@ from .._device.memory import require_memory
 from .._errors import InputError
 from ._grid import Grid, read_grid
 from ._matrix import Matrix, read_matrix
+from ._names import find_names
 from ._notation import Notation
 from ._numbers import is_number, is_word
 from ._phylip import read_phylip
-from ._source import FilePath, open_file, shown
+from ._source import FilePath, listed, open_file, shown
 from ._table import Column, Table, as_table
 
 if TYPE_CHECKING:
@@ -22,7 +24,12 @@ if TYPE_CHECKING:
 
 
 def read_dissimilarities(
-    path: FilePath, *, decimal: str | None = None, diagonal: float = 0.0
+    path: FilePath,
+    *,
+    decimal: str | None = None,
+    diagonal: float = 0.0,
+    header: bool | None = None,
+    ignore: Sequence[str] = (),
 ) -> "pandas.DataFrame":
     """Read a square table, a triangle, a condensed vector, PHYLIP, a list of pairs, or .npy.
 
@@ -33,11 +40,18 @@ def read_dissimilarities(
     import pandas
 
     is_array = Path(path).suffix.lower() == ".npy"
-    values, labels, notes = _from_npy(path) if is_array else _from_text(path, decimal, diagonal)
+    values, labels, notes = (
+        _from_npy(path) if is_array else _from_text(path, decimal, diagonal, header)
+    )
     if values.ndim == 1:
         values = _from_condensed(path, values)
         notes.append("Read the values as the upper triangle, row by row (SciPy's and R's order).")
     labels = labels or [str(point + 1) for point in range(len(values))]
+    choice = f"Its points are {listed(labels, most=30)}."
+    if ignored := find_names(path, ignore, labels, "--ignore", choice, "point"):
+        kept = [point for point, label in enumerate(labels) if label not in ignored]
+        values, labels = values[np.ix_(kept, kept)], [labels[point] for point in kept]
+        notes.append(f"Left out the points {listed(ignored)} (`--ignore`).")
     if len(labels) < 2:
         raise InputError(f"{path} holds fewer than two points. Save the whole table.")
     label, times = Counter(labels).most_common(1)[0]
@@ -103,7 +117,7 @@ def _from_condensed(path: FilePath, values: np.ndarray) -> np.ndarray:
     return square
 
 
-def _from_text(path: FilePath, decimal: str | None, diagonal: float) -> Matrix:
+def _from_text(path: FilePath, decimal: str | None, diagonal: float, header: bool | None) -> Matrix:
     grid = read_grid(path)
     notation = Notation(grid, decimal)
     if matrix := read_phylip(grid, notation):
@@ -115,10 +129,10 @@ def _from_text(path: FilePath, decimal: str | None, diagonal: float) -> Matrix:
     is_list = times > width + 1 or (width == 1 and times == len(rows) > 1)
     is_list = is_list or (widths == {2: 3} and "".join(row[0] for row in rows) in ("012", "123"))
     if is_list and width <= 2:
-        return _from_column(as_table(grid, decimal))
+        return _from_column(as_table(grid, decimal, header))
     if (is_list and width <= 4) or (width == 3 and _are_pairs(rows)):
-        return _from_pairs(path, as_table(grid, decimal))
-    return read_matrix(grid, notation, diagonal)
+        return _from_pairs(path, as_table(grid, decimal, header))
+    return read_matrix(grid, notation, diagonal, header)
 
 
 def _last_rows(grid: Grid) -> list[list[str]]:

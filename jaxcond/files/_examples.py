@@ -52,6 +52,8 @@ def read_examples(
     target: Sequence[str] = (),
     classes: bool | None = None,
     decimal: str | None = None,
+    header: bool | None = None,
+    ignore: Sequence[str] = (),
     keep_constant: bool = False,
 ) -> Examples:
     """Read a table, of which `target` names the columns to predict, or an .npz of `x` and `y`.
@@ -62,9 +64,11 @@ def read_examples(
     """
     target = [target] if isinstance(target, str) else [str(name) for name in target]
     if Path(path).suffix.lower() in (".npz", ".npy"):
+        if ignore:
+            raise InputError(f"{path} holds arrays, which have no columns for `--ignore` to name.")
         examples = _from_arrays(path, target, classes)
     else:
-        table = as_table(read_grid(path), decimal)
+        table = as_table(read_grid(path), decimal, header, ignore)
         examples = _from_table(path, table, target, classes, keep_constant)
     if examples.classes is not None and len(examples.classes) == 1:
         raise InputError(

@@ -27,22 +27,29 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_matrix(grid: Grid, notation: Notation, diagonal: float) -> Matrix:
+def read_matrix(grid: Grid, notation: Notation, diagonal: float, has_header: bool | None) -> Matrix:
     rows = _rows(grid)
     filled = [index for index, row in enumerate(rows) if _has_values(row.cells, grid.separator)]
     if not filled:
         raise InputError(f"{grid.path} holds no table of numbers. Save one row for each point.")
-    start = filled[0]
+    start, notes = filled[0], []
     if start > 1 and _is_short_row(rows[start - 1].cells, rows[start - 2].cells):
         start -= 1
     above, body, below = rows[:start], rows[start : filled[-1] + 1], rows[filled[-1] + 1 :]
-    if _starts_with_header(body):
+    if has_header is None:
+        is_numeric_header = _starts_with_header(body)
+    else:
+        is_numeric_header = (
+            has_header and len(body) > 1 and (not above or _starts_with_header(body))
+        )
+    if is_numeric_header:
+        notes.append(f"Read line {body[0].line} as the header, though it holds numbers.")
         above, body = [*above, body[0]], body[1:]
     # A triangle without its diagonal has a row that is only a label.
     bare = above.pop() if above and all(map(is_gap, above[-1].cells[1:])) else None
-    header = above.pop().cells if above else []
+    header = above.pop().cells if above and has_header is not False else []
     header = [tidy(cell) for cell in header]
-    notes = [f"Skipped the text above line {above[-1].line + 1}."] if above else []
+    notes += [f"Skipped the text above line {above[-1].line + 1}."] if above else []
     if header and len(body) > 2 and grid.separator != " ":
         header, body = _without_extras(header, body, notes)
     firsts = [tidy(row.cells[0]) for row in body]

@@ -32,6 +32,7 @@ def read_binary(
     weights: str | None = None,
     ignore: Sequence[str] = (),
     decimal: str | None = None,
+    header: bool | None = None,
 ) -> BinaryRows:
     """Read rows of 0 and 1, of true and false, of ±1 `spins`, or of numbers above a `threshold`.
 
@@ -40,11 +41,9 @@ def read_binary(
     """
     if spins and threshold is not None:
         raise InputError("Give either `--spins` or `--threshold`, not both.")
-    table = as_table(read_grid(path), decimal)
+    table = as_table(read_grid(path), decimal, header, ignore)
     counted = find_columns(path, table, [weights], "--weights") if weights else []
     left_out = {column.name for column in counted}
-    if ignore:
-        left_out |= {column.name for column in find_columns(path, table, list(ignore), "--ignore")}
     notes, columns = list(table.notes), []
     for column in table.columns:
         if column.name in left_out:

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
@@ -13,9 +14,10 @@ from jaxtyping import Bool, Shaped
 from .._errors import InputError
 from ._grid import JOINT, Grid, read_grid, tidy
 from ._layout import find_layout
+from ._names import describe_columns, find_names
 from ._notation import Notation
 from ._numbers import filled_cells, is_number, is_word
-from ._source import FilePath, shown
+from ._source import FilePath, listed, shown
 
 if TYPE_CHECKING:
     import pandas
@@ -75,33 +77,49 @@ class Table:
     columns: list[Column]
     has_header: bool
     notes: list[str]
+    ignored_positions: tuple[int, ...] = ()
 
 
 def read_table(
-    path: FilePath, *, decimal: str | None = None, header: bool | None = None
+    path: FilePath,
+    *,
+    decimal: str | None = None,
+    header: bool | None = None,
+    ignore: Sequence[str] = (),
 ) -> "pandas.DataFrame":
     """Read a delimited text file in Unicode, finding its separator, header and decimal mark.
 
     A column of numbers comes back as numbers, with NaN where one is missing. Any other column
     stays text, `NA` included, and only its empty cells are missing. A column without a name is
     named by its number, from 1. `decimal` ("." or ",") and `header` override what is found.
-    `frame.attrs["notes"]` says what was skipped.
+    `ignore` names columns to leave out. `frame.attrs["notes"]` says what was skipped.
     """
     import pandas
 
-    table = as_table(read_grid(path), decimal, header)
+    table = as_table(read_grid(path), decimal, header, ignore)
     frame = pandas.DataFrame({column.name: column.values for column in table.columns})
     frame = frame.mask(frame == "")
     frame.attrs["notes"] = tuple(table.notes)
     return frame
 
 
-def as_table(grid: Grid, decimal: str | None, header: bool | None = None) -> Table:
+def as_table(
+    grid: Grid, decimal: str | None, header: bool | None = None, ignore: Sequence[str] = ()
+) -> Table:
     names, body, notes = find_layout(grid, header)
     notation, columns = Notation(body, decimal), []
-    for position, values in enumerate(_parse(body, notation)):
-        name = tidy(names[position]) if names else ""
-        column = Column(name or str(position + 1), bool(name), position, values, body)
+    parsed = _parse(body, notation)
+    given = [tidy(name) for name in names] if names else [""] * len(parsed)
+    known_as = [name or str(position + 1) for position, name in enumerate(given)]
+    choice = describe_columns(known_as, names is not None)
+    ignored = find_names(grid.path, ignore, known_as, "--ignore", choice)
+    if ignored:
+        notes.append(f"Left out the columns {listed(ignored)} (`--ignore`).")
+    for position, values in enumerate(parsed):
+        name = given[position]
+        column = Column(known_as[position], bool(name), position, values, body)
+        if column.name in ignored:
+            continue
         if column.is_text:
             if not name and not any(values):
                 continue
@@ -110,12 +128,15 @@ def as_table(grid: Grid, decimal: str | None, header: bool | None = None) -> Tab
                 numbers = notation.read(values.tolist(), column.fault)
                 column = dataclasses.replace(column, values=numbers)
         columns.append(column)
+    if not columns:
+        raise InputError(f"{grid.path} has no column left. Name fewer with `--ignore`.")
     for name, count in Counter(column.name for column in columns).items():
         if count > 1:
             places = " and ".join(str(c.position + 1) for c in columns if c.name == name)
             raise InputError(f"{grid.path}: columns {places} are named {shown(name)}. Rename them.")
     notes += ["Read commas in numbers as decimal marks."] * (notation.marks == [","])
-    return Table(columns, names is not None, notes)
+    positions = tuple(position for position, name in enumerate(known_as) if name in ignored)
+    return Table(columns, names is not None, notes, positions)
 
 
 def _parse(body: Grid, notation: Notation) -> list[np.ndarray]:
