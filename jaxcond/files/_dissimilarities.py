@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._device.memory import require_memory
 from .._errors import InputError
 from ._grid import Grid, read_grid
 from ._matrix import Matrix, read_matrix
-from ._names import find_names
+from ._mega import read_mega, with_pairs_cut
+from ._names import find_names, matching, split_names
 from ._notation import Notation
 from ._numbers import is_number, is_word
+from ._pairs import find_labels, from_pairs, label_columns
 from ._phylip import read_phylip
 from ._source import FilePath, listed, open_file, shown
 from ._table import Column, Table, as_table
@@ -31,17 +32,21 @@ def read_dissimilarities(
     header: bool | None = None,
     ignore: Sequence[str] = (),
 ) -> "pandas.DataFrame":
-    """Read a square table, a triangle, a condensed vector, PHYLIP, a list of pairs, or .npy.
+    """Read a square table, a triangle, a condensed vector, a list of pairs, PHYLIP, MEGA or .npy.
 
     Labels are text, and points without any are numbered from 1. `diagonal` fills a diagonal that
     the file leaves out: 1 for similarities. Asymmetry is kept, for the analysis to judge.
+    `ignore` names points, or columns of a list of pairs, to leave out, and `header` says whether
+    the first row holds labels. Points with gaps are dropped, up to a quarter of them.
     `frame.attrs["notes"]` says how the file was read.
     """
     import pandas
 
     is_array = Path(path).suffix.lower() == ".npy"
-    values, labels, notes = (
-        _from_npy(path) if is_array else _from_text(path, decimal, diagonal, header)
+    (values, labels, notes), ignore = (
+        (_from_npy(path), ignore)
+        if is_array
+        else _from_text(path, decimal, diagonal, header, ignore)
     )
     if values.ndim == 1:
         values = _from_condensed(path, values)
@@ -59,14 +64,37 @@ def read_dissimilarities(
         raise InputError(f"{path}: {times} points are labelled {shown(label)}. Rename them.")
     values = _completed(values, diagonal, notes)
     if np.isnan(values).any():
-        i, j = divmod(int(np.isnan(values).argmax()), len(values))
-        raise InputError(
-            f"{path}: the value for {shown(labels[i])} and {shown(labels[j])} is missing (NaN). "
-            "Fill it in, or remove one of the two points."
-        )
+        values, labels = _without_gaps(path, values, labels, notes)
     frame = pandas.DataFrame(values, index=np.array(labels), columns=np.array(labels), copy=False)
     frame.attrs["notes"] = tuple(notes)
     return frame
+
+
+def _without_gaps(
+    path: FilePath, values: np.ndarray, labels: list[str], notes: list[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Drops the point with the most gaps until none is left, or refuses past a quarter of them."""
+    missing, kept = np.isnan(values), np.ones(len(values), bool)
+    # A gap counts for more in its row, where a lost cell may have shifted the others.
+    weights = 3 * missing.astype(np.int8) + 2 * missing.T.astype(np.int8)
+    counts = weights.sum(axis=1)
+    while counts[kept].any():
+        worst = int(np.where(kept, counts, 0).argmax())
+        kept[worst] = False
+        counts -= weights[:, worst]
+        if 4 * kept.sum() < 3 * len(kept):
+            i, j = divmod(int(missing.argmax()), len(values))
+            raise InputError(
+                f"{path}: the value for {shown(labels[i])} and {shown(labels[j])} is missing "
+                "(NaN), and dropping the points with gaps would lose over a quarter of them. "
+                "Fill in the gaps, or leave out points with `--ignore`."
+            )
+    dropped = [label for label, stays in zip(labels, kept, strict=True) if not stays]
+    notes.append(
+        f"Dropped {len(dropped)} of the {len(labels)} points for missing values: "
+        f"{listed(dropped, most=30)}."
+    )
+    return values[np.ix_(kept, kept)], [label for label in labels if label not in dropped]
 
 
 def _completed(values: np.ndarray, diagonal: float, notes: list[str]) -> np.ndarray:
@@ -117,11 +145,30 @@ def _from_condensed(path: FilePath, values: np.ndarray) -> np.ndarray:
     return square
 
 
-def _from_text(path: FilePath, decimal: str | None, diagonal: float, header: bool | None) -> Matrix:
-    grid = read_grid(path)
+def _from_text(
+    path: FilePath, decimal: str | None, diagonal: float, header: bool | None, ignore: Sequence[str]
+) -> tuple[Matrix, Sequence[str]]:
+    """The matrix, and those names in `ignore` that are of points and not of a list's columns."""
+    grid = with_pairs_cut(read_grid(path))
     notation = Notation(grid, decimal)
-    if matrix := read_phylip(grid, notation):
-        return matrix
+    matrix = read_mega(grid, decimal) or read_phylip(grid, notation)
+    form = None if matrix else _form_of_list(grid)
+    if form == "column":
+        return _from_column(as_table(grid, decimal, header)), ignore
+    if form == "pairs":
+        table = as_table(grid, decimal, header)
+        names = split_names(ignore, [column.name for column in table.columns])
+        labels = list({a for c in label_columns(path, table) for a in c.labels()}) if names else []
+        points = [name for name in names if matching(name, labels)]
+        if columns := [name for name in names if name not in points]:
+            table = as_table(grid, decimal, header, columns)
+        return from_pairs(path, table), points
+    matrix = matrix or read_matrix(grid, notation, diagonal, header)
+    return matrix._replace(notes=[*grid.notes, *matrix.notes]), ignore
+
+
+def _form_of_list(grid: Grid) -> str | None:
+    """Either "column" or "pairs", or None for a square or a triangle."""
     rows = _last_rows(grid)
     widths = Counter(map(len, rows))
     width, times = widths.most_common(1)[0] if rows else (0, 0)
@@ -129,10 +176,17 @@ def _from_text(path: FilePath, decimal: str | None, diagonal: float, header: boo
     is_list = times > width + 1 or (width == 1 and times == len(rows) > 1)
     is_list = is_list or (widths == {2: 3} and "".join(row[0] for row in rows) in ("012", "123"))
     if is_list and width <= 2:
-        return _from_column(as_table(grid, decimal, header))
+        return "column"
     if (is_list and width <= 4) or (width == 3 and _are_pairs(rows)):
-        return _from_pairs(path, as_table(grid, decimal, header))
-    return read_matrix(grid, notation, diagonal, header)
+        return "pairs"
+    is_long = is_list or len(grid) > 2 * max(widths, default=0) + 20
+    if width < 4 or not (is_long or all(len(cells) > 2 and is_word(cells[1]) for cells in rows)):
+        return None
+    starts = [grid.cells(row)[:7] for row in range(len(grid))]
+    starts = [
+        cells for cells in starts if len(cells) >= min(width, 7) and any(map(is_number, cells))
+    ]
+    return "pairs" if find_labels(list(zip(*starts, strict=False))) else None
 
 
 def _last_rows(grid: Grid) -> list[list[str]]:
@@ -176,29 +230,3 @@ def _from_column(table: Table) -> Matrix:
         if not counts(other):
             raise other.fault(0, "starts a column that does not count the rows. Remove the column.")
     return Matrix(column.numbers(), None, table.notes)
-
-
-def _from_pairs(path: FilePath, table: Table) -> Matrix:
-    if len(table.columns) < 3:
-        raise InputError(f"{path}: a list of pairs has two labels and a value in each row.")
-    *others, first, second, column = _before_remarks(table, 3)
-    if others and len(set(others[0].values.tolist())) < len(column.values):
-        raise others[0].fault(0, "is in a fourth column. Keep two labels and one value a row.")
-    table.notes.extend(f"Dropped column {shown(c.name)}, before the labels." for c in others)
-    pairs = list(zip(first.labels(), second.labels(), strict=True))
-    labels = list(dict.fromkeys(label for pair in pairs for label in pair))
-    if len(labels) * (len(labels) - 1) > 4 * len(pairs) + 100:
-        raise InputError(
-            f"{path} is not square, and as a list its {len(pairs)} rows are too few for the pairs "
-            f"of {len(labels)} labels. Give a value for every pair of points."
-        )
-    require_memory(32 * len(labels) ** 2, f"Reading {path}", "Use fewer points.", on_host=True)
-    position = {label: index for index, label in enumerate(labels)}
-    values = np.full((len(labels), len(labels)), np.nan)
-    for row, ((a, b), value) in enumerate(zip(pairs, column.numbers().tolist(), strict=True)):
-        earlier = values[position[a], position[b]]
-        if not math.isnan(earlier) and earlier != value:
-            raise column.fault(row, f"is a second value for {shown(a)} and {shown(b)}. Keep one.")
-        values[position[a], position[b]] = value
-    values = np.where(np.isnan(values), values.T, values)
-    return Matrix(values, labels, [*table.notes, "Read a list of pairs."])

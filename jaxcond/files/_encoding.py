@@ -1,13 +1,15 @@
 """From a column's values to a network's numbers: which are labels, and their one-hot form."""
 
+from collections import Counter
+
 import numpy as np
 from jaxtyping import Float, Shaped
 
 from .._device.memory import require_memory
-from ._numbers import is_absent, is_gap, is_number
+from ._numbers import is_absent, is_number, is_word
 from ._source import Fault, listed, shown
 
-MOST_LEVELS = 20
+_MOST_NUMBERED_CLASSES = 20
 
 Label = str | int | float
 
@@ -22,16 +24,30 @@ def require_values(values: Shaped[np.ndarray, " rows"], fault: Fault) -> None:
         raise fault(row, f"{problem}{others}. Fill it in, or remove the example or the column.")
 
 
-def refuse_slips(values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str = "") -> None:
-    """Refuse text that is labels only by accident: numbers with a typo, or `cat` beside `Cat`."""
+def refuse_words_among_numbers(
+    values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str
+) -> None:
+    """Refuse numbers with a typo. Levels such as 2, 3 and `5more` pass, and so do mixed codes."""
     cells = values.tolist()
-    numbers = {cell: is_number(cell) for cell in dict.fromkeys(cells)}
-    words = [row for row, cell in enumerate(cells) if not numbers[cell] and not is_gap(cell)]
-    count = sum(numbers[cell] for cell in cells)
-    if words and (count >= len(words) or sum(numbers.values()) > max(10, len(numbers) / 2)):
-        raise fault(words[0], f"is not a number, unlike {count} others there. Correct it{remedy}.")
+    times = Counter(cells)
+    numbers = [cell for cell in times if is_number(cell)]
+    words = [cell for cell in times if is_word(cell)]
+    count, word_count = sum(times[c] for c in numbers), sum(times[c] for c in words)
+    if not words or (count < word_count and len(numbers) <= max(10, len(times) / 2)):
+        return
+    are_common = all(times[word] >= max(3, len(cells) / 50) for word in words)
+    are_levels = are_common and len(numbers) <= 10 and 2 * len(numbers) <= count
+    are_codes = len(words) > max(10, len(times) / 10)
+    if not (are_levels or are_codes):
+        problem = f"is not a number, unlike {count} others there. Correct it{remedy}."
+        raise fault(cells.index(words[0]), problem)
+
+
+def refuse_mixed_case(values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str) -> None:
+    """Refuse `cat` beside `Cat`."""
+    cells = values.tolist()
     spellings: dict[str, str] = {}
-    for cell in numbers:
+    for cell in dict.fromkeys(cells):
         # Single letters in two cases are the classes of handwriting data.
         if len(cell) > 1 and (first := spellings.setdefault(cell.casefold(), cell)) != cell:
             raise fault(
@@ -64,7 +80,9 @@ def encode_target(
     distinct = np.unique(values)
     text = values.dtype.kind in "OU"
     if text and not classes:
-        refuse_slips(values, fault, ", or pass `--classes` if these are labels")
+        remedy = ", or pass `--classes` if these are labels"
+        refuse_words_among_numbers(values, fault, remedy)
+        refuse_mixed_case(values, fault, remedy)
         if classes is False:
             raise fault(0, "is not a number. `--no-classes` and several targets need numbers.")
         if looks_unique(distinct, len(values)):
@@ -92,7 +110,7 @@ def looks_unique(distinct: Shaped[np.ndarray, " levels"], rows: int) -> bool:
 
 
 def _few_whole_numbers(distinct: Shaped[np.ndarray, " levels"], rows: int) -> bool:
-    if len(distinct) > MOST_LEVELS or (distinct % 1).any():
+    if len(distinct) > _MOST_NUMBERED_CLASSES or (distinct % 1).any():
         return False
     # In a short file even digits hardly repeat.
     return 2 * len(distinct) <= rows or bool(distinct[0] >= -1 and distinct[-1] <= 9)

@@ -1,6 +1,7 @@
 """Training examples from a table or an .npz."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import final
@@ -13,17 +14,21 @@ from .._errors import InputError
 from ._arrays import read_arrays
 from ._columns import find_columns, is_index
 from ._encoding import (
-    MOST_LEVELS,
     Label,
     encode_target,
     looks_unique,
     one_hot,
-    refuse_slips,
+    refuse_mixed_case,
+    refuse_words_among_numbers,
     require_values,
 )
+from ._gaps import gaps, without_gaps
 from ._grid import read_grid
 from ._source import FilePath, listed, shown
 from ._table import Column, Table, as_table
+
+_MOST_LEVELS = 100
+_OR_IGNORE = ", or leave out the column with `--ignore`"
 
 
 @final
@@ -60,7 +65,9 @@ def read_examples(
 
     A single target of text, or of a few distinct whole numbers, is read as class labels unless
     `classes` says otherwise. Index columns are dropped, and so are constant ones without
-    `keep_constant`. Text columns with a few levels are one-hot encoded. Nothing is standardised.
+    `keep_constant`. Text is one-hot encoded, or dropped if it hardly repeats. Rows with gaps are
+    dropped, and so are the columns that `ignore` names. `header` says whether the first row names
+    the columns. Nothing is standardised.
     """
     target = [target] if isinstance(target, str) else [str(name) for name in target]
     if Path(path).suffix.lower() in (".npz", ".npy"):
@@ -84,6 +91,12 @@ def _from_table(
     targets = find_columns(path, table, names, "--target")
     notes = list(table.notes)
     target_names = tuple(column.name for column in targets)
+    inputs = [column for column in table.columns if column not in targets]
+    inputs, constant = _varying(inputs, keep_constant)
+    dropped: list[str] = []
+    targets, inputs = without_gaps(targets, _without_names(inputs, table, dropped), dropped)
+    inputs, left_constant = _varying(inputs, keep_constant)
+    constant += left_constant
     if len(targets) == 1:
         (column,) = targets
         y, labels, note = encode_target(column.values, column.name, classes, column.fault)
@@ -92,22 +105,14 @@ def _from_table(
     else:
         y = np.hstack([encode_target(c.values, c.name, False, c.fault)[0] for c in targets])
         labels, note = None, f"Read the targets {listed(target_names)} as numbers."
-    notes.append(note)
+    notes += [note, *dropped]
 
-    inputs = [column for column in table.columns if column.name not in target_names]
-    constant = [column.name for column in inputs if (column.values == column.values[0]).all()]
-    constant = [] if keep_constant else constant
-    inputs = [column for column in inputs if column.name not in constant]
-    for column in list(inputs):
-        if is_index(column, table, alone=len(inputs) == 1):
-            inputs.remove(column)
-            notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
     if constant:
         notes.append(f"Dropped the columns that are the same in every row: {listed(constant)}.")
     if not inputs:
         raise InputError(
-            f"{path} has no input columns: each is a target, an index, or the same in every row. "
-            "It needs at least two rows, and a column that varies beside the target."
+            f"{path} has no input columns: each is a target, an index, names, or the same in every "
+            "row. It needs at least two rows, and a column that varies beside the target."
         )
     blocks, features = zip(*(_encode_feature(column, notes) for column in inputs), strict=True)
     features = tuple(name for group in features for name in group)
@@ -118,22 +123,51 @@ def _from_table(
     return Examples(x, y, features, target_names, labels, tuple(notes), tuple(constant))
 
 
+def _varying(columns: list[Column], keep_constant: bool) -> tuple[list[Column], list[str]]:
+    """The columns that vary, and the names of the others."""
+    if keep_constant:
+        return columns, []
+    constant = [column.name for column in columns if (column.values == column.values[0]).all()]
+    return [column for column in columns if column.name not in constant], constant
+
+
+def _without_names(columns: list[Column], table: Table, notes: list[str]) -> list[Column]:
+    """Without indices, and without text that hardly repeats, such as names and dates."""
+    kept = list(columns)
+    for column in columns:
+        if is_index(column, table, alone=len(kept) == 1):
+            kept.remove(column)
+            notes.append(f"Dropped column {shown(column.name)}, which only identifies the rows.")
+        elif column.is_text:
+            refuse_words_among_numbers(column.values, column.fault, _OR_IGNORE)
+            present = column.values[~gaps(column)]
+            if len(present) and looks_unique(distinct := np.unique(present), len(present)):
+                kept.remove(column)
+                notes.append(
+                    f"Dropped column {shown(column.name)}, whose text, such as {shown(present[0])},"
+                    f" hardly repeats: {len(distinct)} different values in {len(present)} rows."
+                )
+    return kept
+
+
 def _encode_feature(
     column: Column, notes: list[str]
 ) -> tuple[Real[np.ndarray, "features examples"], list[str]]:
     require_values(column.values, column.fault)
     if not column.is_text:
         return column.values[None], [column.name]
-    refuse_slips(column.values, column.fault)
-    distinct = np.unique(column.values)
-    if len(distinct) > MOST_LEVELS or looks_unique(distinct, len(column.values)):
-        raise column.fault(
-            0,
-            f"is text, and the column has {len(distinct)} different values: too many for "
-            "categories. Remove the column, or write it as numbers.",
-        )
-    encoded, levels = one_hot(column.values, column.name)
-    notes.append(f"One-hot encoded the text column {shown(column.name)}: {listed(levels)}.")
+    refuse_mixed_case(column.values, column.fault, _OR_IGNORE)
+    values, times, pooled = column.values, Counter(column.values), ""
+    if len(times) > _MOST_LEVELS:
+        common = dict(times.most_common(_MOST_LEVELS - 1))
+        rest = f"({len(times) - len(common)} others)"
+        values = np.array([cell if cell in common else rest for cell in values], object)
+        pooled = f" Its rarest levels share the column {shown(rest)}."
+    encoded, levels = one_hot(values, column.name)
+    notes.append(
+        f"One-hot encoded the text column {shown(column.name)} as {len(levels)} columns: "
+        f"{listed(levels)}.{pooled}"
+    )
     return encoded.T, [f"{column.name}={level}" for level in levels]
 
 

@@ -15,6 +15,7 @@ from typing import final
 from .._device.memory import require_memory
 from .._errors import InputError
 from ._numbers import is_number
+from ._packed import COMPRESSED, WORKBOOKS, read_sheet, unpack
 from ._source import FilePath, open_file
 
 # A row is kept as one string with this between its cells: a string for each cell of a large
@@ -39,6 +40,7 @@ class Grid:
     records: list[str]
     lines: list[int]
     texts: Sequence[str] = ()  # Each row's first line as written, where columns may be fixed.
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -55,8 +57,14 @@ def split(record: str) -> list[str]:
 
 
 def read_grid(path: FilePath) -> Grid:
-    lines = io.StringIO(_text(path), newline=None).read().split("\n")
-    if declared := re.match(r'"?sep=(.)"?[\s,;]*$', lines[0], re.IGNORECASE):
+    content, name = _content(path)
+    is_workbook = name.lower().endswith(WORKBOOKS)
+    text, *notes = read_sheet(path, content) if is_workbook else [_text(path, content)]
+    lines = io.StringIO(text, newline=None).read().split("\n")
+    del content, text
+    if is_workbook:
+        separator = "\t"
+    elif declared := re.match(r'"?sep=(.)"?[\s,;]*$', lines[0], re.IGNORECASE):
         separator, lines[0] = declared[1], ""
     else:
         separator = _separator(lines)
@@ -71,26 +79,37 @@ def read_grid(path: FilePath) -> Grid:
         records.append(record)
     if not records:
         raise InputError(f"{path} is empty. Save the table in it, one row a line.")
-    return Grid(str(path), separator, records, numbers, [lines[n - 1] for n in numbers])
+    return Grid(
+        str(path), separator, records, numbers, [lines[n - 1] for n in numbers], tuple(notes)
+    )
 
 
-def _text(path: FilePath) -> str:
-    from charset_normalizer import from_bytes
+def _content(path: FilePath) -> tuple[bytes, str]:
+    """The bytes, unpacked if they are compressed, and the name of the file that they make up."""
+
+    def require_room(size: int) -> None:
+        remedy = "Save fewer rows, or save the arrays as an .npz."
+        require_memory(_BYTES_PER_FILE_BYTE * size, f"Reading {path}", remedy, on_host=True)
 
     with open_file(path) as file:
-        require_memory(
-            _BYTES_PER_FILE_BYTE * os.fstat(file.fileno()).st_size,
-            f"Reading {path}",
-            "Save fewer rows, or save the arrays as an .npz.",
-            on_host=True,
-        )
-        raw = file.read()
+        if str(path).lower().endswith(COMPRESSED):
+            content, name = unpack(path, file)
+            require_room(len(content))
+            return content, name
+        require_room(os.fstat(file.fileno()).st_size)
+        return file.read(), str(path)
+
+
+def _text(path: FilePath, raw: bytes) -> str:
+    from charset_normalizer import from_bytes
+
     # The threshold turns off the test for likeness to prose, which a table of numbers lacks.
     match = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if match is None:
         raise InputError(
-            f"{path} is not UTF-8 or UTF-16 text. It may be a workbook, compressed, or in a "
-            'code page such as Windows-1252. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+            f"{path} is not UTF-8 or UTF-16 text, and is not named as an .xlsx or a compressed "
+            "file. It may be an older workbook, or in a code page such as Windows-1252. "
+            'Save it as UTF-8 (in Excel, "CSV UTF-8").'
         )
     text = str(match)
     if binary := [text.index(mark) for mark in ("\x00", JOINT) if mark in text]:

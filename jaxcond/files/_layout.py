@@ -1,11 +1,12 @@
 """Finding the table in a grid: its header, its rows, and what surrounds them."""
 
+import re
 import statistics
 from itertools import compress
 
 from .._errors import InputError
 from ._grid import JOINT, Grid, split, trimmed, uncommented
-from ._numbers import filled_cells, is_number, is_word, mostly_numbers
+from ._numbers import filled_cells, is_number, is_word, mostly_numbers, number
 from ._source import shown
 from ._summaries import count_summaries
 
@@ -26,12 +27,15 @@ def find_layout(grid: Grid, header: bool | None) -> tuple[list[str] | None, Grid
         for column in range(width)
     ]
     top = _top_row(grid, sample, numeric, padded_width)
-    notes = [f"Skipped the title above line {grid.lines[top]}."] if top else []
+    notes = [*grid.notes, *[f"Skipped the title above line {grid.lines[top]}."] * bool(top)]
     first = uncommented(sample[top], grid.separator)
     if header is None:
         header = first != sample[top] or _is_header(first, numeric, sample[top + 1 :])
-        if header and all(first) and any(map(is_number, first)):
-            notes.append(f"Read line {grid.lines[top]} as the header, though it holds numbers.")
+        if header and (doubt := _doubt(first, numeric, sample[top + 1 :])):
+            notes.append(
+                f"Read line {grid.lines[top]} as the header, though {doubt}. "
+                "If it is data, pass `--no-header`."
+            )
     rows = list(range(top + header, len(grid)))
     names = None
     if header:
@@ -82,18 +86,42 @@ def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_wi
     return misfits[-1] if misfits and not _is_header(sample[start], numeric, []) else start
 
 
-def _is_header(cells: list[str], numeric: list[bool], below: list[list[str]]) -> bool:
+def _recurring(cells: list[str], below: list[list[str]]) -> int:
+    """How many of the words come again in their own column, as data do and names do not."""
+    others = {pair for row in below if row != cells for pair in enumerate(row)}
+    return sum(is_word(cell) and (column, cell) in others for column, cell in enumerate(cells))
+
+
+def _doubt(cells: list[str], numeric: list[bool], below: list[list[str]]) -> str | None:
+    """Why a header might be a row of data."""
+    if any(map(is_number, cells)):
+        return "it holds numbers"
     if not any(numeric):
-        # Words that recur below, such as yes and no, are data.
-        others = {pair for row in below if row != cells for pair in enumerate(row)}
-        return not any(map(is_number, cells)) and not others >= set(enumerate(cells))
+        return "the rows below are text too"
+    return "some of its words recur below" if _recurring(cells, below) else None
+
+
+def _is_header(cells: list[str], numeric: list[bool], below: list[list[str]]) -> bool:
+    has_numbers, recurring = any(map(is_number, cells)), _recurring(cells, below)
+    if not any(numeric):
+        return not has_numbers and 2 * recurring < max(len(filled_cells(cells)), 1)
     if any(map(is_word, compress(cells, numeric))):
-        return True
+        return not (has_numbers and recurring)
     if not cells[0] and all(cells[1:]) and all(row[0] for row in below):
-        return True
+        # An empty corner stands over the rows' labels. Over anything else it is a gap.
+        labels = [row[0] for row in below]
+        are_measured = numeric[0] and not all(label.lstrip("-").isdigit() for label in labels)
+        fractions = any(re.search(r"[.,]\d*[1-9]", cell) for cell in cells)
+        return not (recurring or (are_measured and fractions and not _is_monotone(cells[1:])))
     # pandas names columns 0, 1, 2, ... unless told otherwise.
     counted = [cell for cell in cells if is_number(cell)]
     return len(counted) > 2 and counted == [str(index) for index in range(len(counted))]
+
+
+def _is_monotone(cells: list[str]) -> bool:
+    """Whether these could be the levels of a factor, such as doses."""
+    values = [number(cell, ".") or number(cell, ",") or 0 for cell in cells]
+    return values in (sorted(values), sorted(values, reverse=True))
 
 
 def _is_units(cells: list[str], numeric: list[bool]) -> bool:

@@ -9,7 +9,7 @@ _ABSENT = frozenset(
     ["", "?", "na", "n/a", "n.a.", "<na>", "#n/a", "#na", "nan", "-nan", "null", "\\n"]
 )
 # Among numbers these mean "no value"; among text they are ordinary labels.
-_PLACEHOLDERS = frozenset(["-", "--", "–", "—", ".", "..", "none", "missing"])
+_PLACEHOLDERS = frozenset(["-", "--", "–", "—", ".", "..", "none", "missing", "n/c"])
 
 CURRENCY = "[$€£¥₹]"
 _PLAIN_FORMS = str.maketrans("−–’", "--'")

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from .._errors import InputError
 from ._columns import TRUTH_VALUES, find_columns, is_index, is_remark
 from ._encoding import require_values
+from ._gaps import gaps, without_gaps
 from ._grid import read_grid
 from ._source import FilePath, shown
 from ._table import Column, as_table
@@ -37,7 +38,8 @@ def read_binary(
     """Read rows of 0 and 1, of true and false, of ±1 `spins`, or of numbers above a `threshold`.
 
     `weights` names a column of counts, and `ignore` the columns to leave out. Index and text
-    columns are dropped, and constant columns are kept.
+    columns are dropped, and so are rows with gaps. Constant columns are kept. `header` says
+    whether the first row names the columns.
     """
     if spins and threshold is not None:
         raise InputError("Give either `--spins` or `--threshold`, not both.")
@@ -56,6 +58,8 @@ def read_binary(
             columns.append(column)
     if not columns:
         raise InputError(f"{path} has no column left to read as a unit.")
+    _refuse_blanks_for_zeros(columns)
+    counted, columns = without_gaps(counted, columns, notes)
     rows = np.stack([_as_bits(column, spins, threshold) for column in columns], axis=1)
     if threshold is not None:
         notes.append(f"Read values above {threshold:g} as 1, and the others as 0.")
@@ -63,6 +67,13 @@ def read_binary(
     if masses is not None:
         counted[0].refuse(masses < 0, "is negative, so it is no weight.")
     return BinaryRows(rows, masses, tuple(column.name for column in columns), tuple(notes))
+
+
+def _refuse_blanks_for_zeros(columns: list[Column]) -> None:
+    """In a table of only ones and gaps, the complete rows would say that every unit is on."""
+    if all(set(column.values[~gaps(column)]) <= {1} for column in columns):
+        for column in columns:
+            column.refuse(gaps(column), "is missing, and the table has no 0. Write 0 for off.")
 
 
 def _numbers(column: Column) -> np.ndarray:

@@ -26,7 +26,9 @@ def read_phylip(grid: Grid, notation: Notation) -> Matrix | None:
     """None for a file of another kind."""
     rows = [trimmed(grid.cells(row)) for row in range(min(len(grid), 50))]
     top = next((i for i, cells in enumerate(rows) if is_number(cells[-1])), 0)
-    if len(rows) < top + 3 or not re.fullmatch(r"0*([2-9]|[1-9]\d{1,8})", " ".join(rows[top])):
+    if len(rows) < top + 3 or not re.fullmatch(
+        r"0*([2-9]|[1-9]\d{1,8})", " ".join(rows[top]).strip()
+    ):
         return None
     # Any other separator than the space may also be a part of the names.
     is_cut = grid.separator != " " and 2 * sum(is_number(c[-1]) for c in rows[top:]) > len(rows) + 1
@@ -34,7 +36,9 @@ def read_phylip(grid: Grid, notation: Notation) -> Matrix | None:
         (line, "\t".join(trimmed(grid.cells(row))) if is_cut or '"' in text else text)
         for row, (line, text) in enumerate(zip(grid.lines, grid.texts, strict=True))
     ][top + 1 :]
-    points, readings, furthest = int(rows[top][0]), {}, 0
+    if lines[-1][1].startswith("Max p-value:"):  # `mash triangle` prints this last.
+        lines.pop()
+    points, readings, furthest = int(rows[top][-1]), {}, 0
     for naming, (shape, has_diagonal) in itertools.product((_strict, _relaxed, _tabbed), _LAYOUTS):
         body, used = _walk(lines, points, naming, shape, has_diagonal)
         furthest = max(furthest, used)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Shaped
 from .._errors import InputError
 from ._columns import COUNTS, find_columns
 from ._encoding import require_values
+from ._gaps import on_lines_of, without_gaps
 from ._source import FilePath, listed, shown
 from ._table import Column, Table
 
@@ -57,6 +58,11 @@ def as_trials(
             f"Name each stimulus's two columns in {path}, as `--first ROW,COLUMN --second "
             f"ROW,COLUMN`. Its columns are {listed(column.name for column in table.columns)}."
         )
+    unused = [column for column in table.columns if column not in (answers, *sides[0], *sides[1])]
+    notes = list(table.notes)
+    # A trial without a response is a lapse, but one without a stimulus is a fault in the file.
+    (answers,), _ = without_gaps([answers], [], notes)
+    sides = [[on_lines_of(answers.body, column) for column in side] for side in sides]
     first, second = (np.stack([column.levels() for column in side], axis=1) for side in sides)
     for factor, (one, other) in enumerate(zip(*sides, strict=True)):
         if not (one.is_text or other.is_text):
@@ -73,12 +79,11 @@ def as_trials(
         f"{listed(c.name for c in sides[1])} as the second's, and {shown(code)} in "
         f"{shown(answers.name)} as choosing the first. The other `--first-code` negates the scales."
     )
-    unused = [column for column in table.columns if column not in (answers, *sides[0], *sides[1])]
     for column in unused:
         if column.name.casefold() in COUNTS and len(set(column.values)) < len(column.values):
             raise column.fault(0, "seems to count trials. Give one line a trial, or rename it.")
     others = [f"Left out the columns {listed(c.name for c in unused)}."] * bool(unused)
-    return Trials(first, second, chose_first, (*table.notes, note, *others))
+    return Trials(first, second, chose_first, (*notes, note, *others))
 
 
 def _choices(answers: Column, first_code: str | None) -> tuple[np.ndarray, str]:

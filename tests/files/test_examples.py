@@ -103,13 +103,14 @@ def test_text_is_one_hot(read, frame):
         ({"Out": [1, 2, "l", *[1] * 9]}, {}, "line 4, column 3.*'l' is not a number.*--classes"),
         ({"Out": [f"{i} kg" for i in range(12)]}, {}, "do not look like classes"),
         ({"Out": ["cat", "dog", "Cat"] * 4}, {}, "line 4.*letter case"),
-        ({"Out": ["cat", "dog", "NA"] * 4}, {}, "line 4.*missing"),
+        ({"Out": ["cat", "dog", "NA", "NA", "NA", "NA"] * 2}, {}, "line 4.*missing.*too little"),
         ({"Out": ["cat", "dog"] * 6}, {"classes": False}, "--no-classes"),
         ({"Out": 1}, {}, "in every example"),
-        ({"b": [1, None, *range(10)]}, {}, r"line 3, column 2 \('b'\).*missing"),
+        ({"b": [1, *[None] * 10, 2]}, {"ignore": ["a"]}, r"line 3, column 2 \('b'\).*missing"),
         ({"b": [1, np.inf, *range(10)]}, {}, "line 3, column 2.*not finite"),
         ({"b": [1, "2..5", *range(10)]}, {}, "line 3, column 2.*'2..5' is not a number"),
-        ({"b": [f"note {i}" for i in range(12)]}, {}, "'b'.*too many for categories"),
+        ({"b": [f"note {i}" for i in range(12)]}, {"ignore": ["a"]}, "no input columns"),
+        ({}, {"ignore": ["c"]}, "no column 'c' for `--ignore`"),
     ],
 )
 def test_table_faults_are_named(read, frame, columns, options, message):
