@@ -1,6 +1,8 @@
 """A square table of dissimilarities, from any of the forms in which people save one."""
 
 import math
+import re
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +17,16 @@ from ._mega import read_mega, with_pairs_cut
 from ._names import find_names, matching, split_names
 from ._notation import Notation
 from ._numbers import is_number, is_word
-from ._pairs import find_labels, from_pairs, label_columns
+from ._pairs import MOST_COLUMNS_SEARCHED, find_labels, from_pairs, label_columns
 from ._phylip import read_phylip
 from ._source import FilePath, listed, open_file, shown
 from ._table import Column, Table, as_table
 
 if TYPE_CHECKING:
     import pandas
+
+# The last column of Mash's lists.
+_SHARED_HASHES = re.compile(r"\d+/\d+")
 
 
 def read_dissimilarities(
@@ -98,6 +103,7 @@ def _without_gaps(
 
 
 def _completed(values: np.ndarray, diagonal: float, notes: list[str]) -> np.ndarray:
+    has_no_diagonal = np.isnan(values.diagonal()).all()
     own = np.where(np.isnan(values.diagonal()), diagonal, values.diagonal())
     np.fill_diagonal(values, np.nan)
     empty = np.isnan(values)
@@ -108,6 +114,11 @@ def _completed(values: np.ndarray, diagonal: float, notes: list[str]) -> np.ndar
     if empty is not None:
         values = np.where(empty, values.T, values)
         notes.append("Each pair is given once, so the table was mirrored.")
+    elif has_no_diagonal and not np.array_equal(values, values.T, equal_nan=True):
+        notes.append(
+            "The diagonal is empty and the two halves differ. If one half holds something else, "
+            "such as MEGA's standard errors, clear it."
+        )
     np.fill_diagonal(values, own)
     return values
 
@@ -169,24 +180,36 @@ def _from_text(
 
 def _form_of_list(grid: Grid) -> str | None:
     """Either "column" or "pairs", or None for a square or a triangle."""
+    if len(last := grid.cells(len(grid) - 1)) == 5 and _SHARED_HASHES.fullmatch(last[-1]):
+        return "pairs"
     rows = _last_rows(grid)
     widths = Counter(map(len, rows))
     width, times = widths.most_common(1)[0] if rows else (0, 0)
     # The rows of a triangle all differ in length, and a square has no more rows than columns.
     is_list = times > width + 1 or (width == 1 and times == len(rows) > 1)
     is_list = is_list or (widths == {2: 3} and "".join(row[0] for row in rows) in ("012", "123"))
-    if is_list and width <= 2:
+    if is_list and width <= 2 and not _has_two_names(grid):
         return "column"
     if (is_list and width <= 4) or (width == 3 and _are_pairs(rows)):
         return "pairs"
-    is_long = is_list or len(grid) > 2 * max(widths, default=0) + 20
-    if width < 4 or not (is_long or all(len(cells) > 2 and is_word(cells[1]) for cells in rows)):
+    if not rows:
         return None
-    starts = [grid.cells(row)[:7] for row in range(len(grid))]
-    starts = [
-        cells for cells in starts if len(cells) >= min(width, 7) and any(map(is_number, cells))
-    ]
-    return "pairs" if find_labels(list(zip(*starts, strict=False))) else None
+    is_long = is_list or len(grid) > 2 * max(widths) + 20
+    if not (is_long or _has_two_names(grid)):
+        return None
+    starts = [grid.cells(row)[: MOST_COLUMNS_SEARCHED + 1] for row in range(len(grid))]
+    usual = statistics.mode(map(len, starts))
+    starts = [cells for cells in starts if len(cells) == usual and any(map(is_number, cells))]
+    columns = list(zip(*starts, strict=True))
+    found = find_labels(columns)
+    # Two columns of a small square may pair up by chance, but they hold numbers.
+    return "pairs" if found and (is_long or all(map(is_word, columns[found[0]]))) else None
+
+
+def _has_two_names(grid: Grid) -> bool:
+    """Whether most of the last rows hold two words, as the rows of a list of pairs do."""
+    rows = [grid.cells(row)[:MOST_COLUMNS_SEARCHED] for row in range(len(grid))[-20:]]
+    return 2 * sum(sum(map(is_word, cells)) > 1 for cells in rows) > len(rows)
 
 
 def _last_rows(grid: Grid) -> list[list[str]]:

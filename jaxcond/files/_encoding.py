@@ -1,5 +1,6 @@
 """From a column's values to a network's numbers: which are labels, and their one-hot form."""
 
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -43,16 +44,18 @@ def refuse_words_among_numbers(
         raise fault(cells.index(words[0]), problem)
 
 
-def refuse_mixed_case(values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str) -> None:
-    """Refuse `cat` beside `Cat`."""
+def refuse_two_spellings(values: Shaped[np.ndarray, " rows"], fault: Fault, remedy: str) -> None:
+    """Refuse `cat` beside `Cat` or `cat.`."""
     cells = values.tolist()
     spellings: dict[str, str] = {}
     for cell in dict.fromkeys(cells):
+        plain = unicodedata.normalize("NFKC", cell).casefold().removesuffix(".")
         # Single letters in two cases are the classes of handwriting data.
-        if len(cell) > 1 and (first := spellings.setdefault(cell.casefold(), cell)) != cell:
+        if len(cell) > 1 and (first := spellings.setdefault(plain, cell)) != cell:
             raise fault(
                 cells.index(cell),
-                f"differs from {shown(first)} only in letter case. Spell them alike{remedy}.",
+                f"differs from {shown(first)} only in letter case, width or a final period. "
+                f"Spell them alike{remedy}.",
             )
 
 
@@ -82,7 +85,7 @@ def encode_target(
     if text and not classes:
         remedy = ", or pass `--classes` if these are labels"
         refuse_words_among_numbers(values, fault, remedy)
-        refuse_mixed_case(values, fault, remedy)
+        refuse_two_spellings(values, fault, remedy)
         if classes is False:
             raise fault(0, "is not a number. `--no-classes` and several targets need numbers.")
         if looks_unique(distinct, len(values)):

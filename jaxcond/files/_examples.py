@@ -18,7 +18,7 @@ from ._encoding import (
     encode_target,
     looks_unique,
     one_hot,
-    refuse_mixed_case,
+    refuse_two_spellings,
     refuse_words_among_numbers,
     require_values,
 )
@@ -156,7 +156,7 @@ def _encode_feature(
     require_values(column.values, column.fault)
     if not column.is_text:
         return column.values[None], [column.name]
-    refuse_mixed_case(column.values, column.fault, _OR_IGNORE)
+    refuse_two_spellings(column.values, column.fault, _OR_IGNORE)
     values, times, pooled = column.values, Counter(column.values), ""
     if len(times) > _MOST_LEVELS:
         common = dict(times.most_common(_MOST_LEVELS - 1))

@@ -6,7 +6,7 @@ from itertools import compress
 
 from .._errors import InputError
 from ._grid import JOINT, Grid, split, trimmed, uncommented
-from ._numbers import filled_cells, is_number, is_word, mostly_numbers, number
+from ._numbers import filled_cells, is_absent, is_number, is_word, mostly_numbers, number
 from ._source import shown
 from ._summaries import count_summaries
 
@@ -70,6 +70,9 @@ def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_wi
         full = 2 * len(filled) > width or len(cells) == width - 1 == 1
         fits = width - 1 <= len(trimmed(cells)) <= padded_width
         numbers = sum(map(is_number, compress(cells, numeric)))
+        if not comment and len(cells) == width and _is_data_with_gaps(cells, numeric):
+            start = row
+            break
         if not comment and numbers:
             all_numbers = numbers == len(filled) and (numbers > 1 or bool(fitting))
             complete = fits and len(trimmed(cells)) >= width
@@ -84,6 +87,12 @@ def _top_row(grid: Grid, sample: list[list[str]], numeric: list[bool], padded_wi
         return -max(fitting)[2]
     # A header of the wrong length is reported, rather than skipped as a title.
     return misfits[-1] if misfits and not _is_header(sample[start], numeric, []) else start
+
+
+def _is_data_with_gaps(cells: list[str], numeric: list[bool]) -> bool:
+    """A title leaves cells empty, but does not mark them with `?` or `NA`."""
+    values = list(compress(cells, numeric))
+    return all(cells) and any(map(is_absent, values)) and not any(map(is_word, values))
 
 
 def _recurring(cells: list[str], below: list[list[str]]) -> int:

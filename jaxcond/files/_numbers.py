@@ -8,6 +8,7 @@ from collections.abc import Iterable
 _ABSENT = frozenset(
     ["", "?", "na", "n/a", "n.a.", "<na>", "#n/a", "#na", "nan", "-nan", "null", "\\n"]
 )
+_SPREADSHEET_ERRORS = frozenset(["#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"])
 # Among numbers these mean "no value"; among text they are ordinary labels.
 _PLACEHOLDERS = frozenset(["-", "--", "–", "—", ".", "..", "none", "missing", "n/c"])
 
@@ -37,7 +38,7 @@ _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 
 
 def is_absent(cell: str) -> bool:
-    return cell.lower() in _ABSENT
+    return cell.lower() in _ABSENT or cell.lower() in _SPREADSHEET_ERRORS
 
 
 def is_gap(cell: str) -> bool:

@@ -15,13 +15,15 @@ from ._source import FilePath, listed, shown
 from ._table import Column, Table
 
 _VALUE = re.compile(r"(.*[\W_])?(dist(ance)?s?|dst|(dis)?similarit(y|ies))([\W_].*)?|d", re.I)
-_MOST_COLUMNS_SEARCHED = 6
+MOST_COLUMNS_SEARCHED = 6
 
 
 def find_labels(columns: Sequence[Sequence[str]]) -> tuple[int, int] | None:
-    """The first two columns that pair up one set of labels, with a column after them."""
-    searched = range(min(len(columns) - 1, _MOST_COLUMNS_SEARCHED))
+    """The first two columns that pair up one set of labels."""
+    searched = range(min(len(columns), MOST_COLUMNS_SEARCHED))
     for i, j in itertools.combinations(searched, 2):
+        if j == len(columns) - 1 and mostly_numbers(columns[j][:200]):
+            continue  # Numbers at the end are values, even if they look like the points' numbers.
         first, second, rows = set(columns[i]), set(columns[j]), len(columns[i])
         points, pairs = len(first | second), set(zip(columns[i], columns[j], strict=True))
         is_dense = points * (points - 1) <= 4 * len(pairs) and 2 * len(pairs) >= rows
@@ -34,19 +36,21 @@ def label_columns(path: FilePath, table: Table) -> tuple[Column, Column]:
     columns = table.columns
     if len(columns) < 3:
         raise InputError(f"{path}: a list of pairs has two labels and a value in each row.")
-    searched = columns[: _MOST_COLUMNS_SEARCHED + 1]
-    found = len(columns) > 3 and find_labels([column.labels().tolist() for column in searched])
+    searched = columns[: MOST_COLUMNS_SEARCHED + 1]
+    found = find_labels([column.labels().tolist() for column in searched])
     first, second = found or (0, 1)
     return columns[first], columns[second]
 
 
 def from_pairs(path: FilePath, table: Table) -> Matrix:
     first, second = label_columns(path, table)
-    later = table.columns[table.columns.index(second) + 1 :]
-    numeric = [c for c in later if not c.is_text or mostly_numbers(c.values[:200])] or later
+    after = table.columns.index(second) + 1
+    spare = [c for c in table.columns[after:] + table.columns[:after] if c not in (first, second)]
+    numeric = [c for c in spare if not c.is_text or mostly_numbers(c.values[:200])] or spare
+    # A column before the labels is usually an index, so it comes last.
     column = next((c for c in numeric if _VALUE.fullmatch(c.name)), numeric[0])
     notes = [*table.notes, "Read a list of pairs."]
-    if others := [c.name for c in table.columns if c not in (first, second, column)]:
+    if others := [c.name for c in spare if c is not column]:
         notes[-1] = (
             f"Read a list of pairs, with labels in the columns {listed([first.name, second.name])} "
             f"and values in {shown(column.name)}, and left out {listed(others)}."

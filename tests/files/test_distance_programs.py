@@ -65,6 +65,8 @@ FORMS = {
     "mega by hand": "#MEGA\n!Format\n DataType=distance\n DataFormat=upperright;\n"
     + "".join(f"#{name}\n" for name in NAMES)
     + listing("{d}"),
+    "the value first": "km,one,other\n" + listing("{d},{a},{b}"),
+    "an empty column": listing("{a},,{b},{d},0.5"),
     "a named value": "row,one,other,sites,distance,note\n" + listing("{row},{a},{b},812,{d},ok"),
     **{
         f"mega {side} {block} {errors} {head}": mega(side, block, errors, head)
@@ -102,6 +104,10 @@ def test_ignore_takes_columns_and_points(read):
         read(FORMS["mash triangle"], ignore=["Z"])
 
 
+def test_halves_that_differ_around_an_empty_diagonal_are_noted(read):
+    assert "standard errors" in read(",a,b,c\na,,.1,.2\nb,3,,.1\nc,4,5,\n").attrs["notes"][-1]
+
+
 def test_a_point_with_gaps_is_dropped(read):
     values = D.copy()
     values[0, 2:4] = values[2:4, 0] = np.nan
@@ -115,6 +121,7 @@ def test_a_point_with_gaps_is_dropped(read):
     [
         (mega("LowerLeft").replace(" 0.125", ""), "10 pairs, but holds 9"),
         (mega("LowerLeft").replace("0.125", "0.l25"), "'0.l25' is not a number"),
+        (listing("{a}\tother {b}\t{d}\t0\t1/1000", ALL), "is missing"),
         ("#mega\n!Format DataType=DNA;\n#a ACGT\n#b ACGA\n", "holds sequences"),
         (listing("{a},{b},{d},0,{row}").replace("0.125", "0.l25"), "'0.l25' is not a number"),
     ],

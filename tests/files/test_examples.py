@@ -105,6 +105,7 @@ def test_text_is_one_hot(read, frame):
         ({"Out": ["cat", "dog", "Cat"] * 4}, {}, "line 4.*letter case"),
         ({"Out": ["cat", "dog", "NA", "NA", "NA", "NA"] * 2}, {}, "line 4.*missing.*too little"),
         ({"Out": ["cat", "dog"] * 6}, {"classes": False}, "--no-classes"),
+        ({"b": ["cat", "dog", "cat."] * 4}, {}, "line 4.*final period"),
         ({"Out": 1}, {}, "in every example"),
         ({"b": [1, *[None] * 10, 2]}, {"ignore": ["a"]}, r"line 3, column 2 \('b'\).*missing"),
         ({"b": [1, np.inf, *range(10)]}, {}, "line 3, column 2.*not finite"),

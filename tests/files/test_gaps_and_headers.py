@@ -87,6 +87,7 @@ def test_an_ignored_column_is_not_read(save):
         "rare,low,left|a,low,left|b,high,right|a,low,right",
         "1.5,unknown,red|2.5,3,red|3.5,4,blue|4.5,5,red",
         ",2.5,1.5,3.5|1.5,2,3,4|2.5,3,4,5|0.5,1,1,1",
+        "?,?,k|1,2,k|3,4,m|5,6,m",
         ",2,red|1,3,red|2,4,blue|3,5,red",
     ],
 )
