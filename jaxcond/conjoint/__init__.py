@@ -3,6 +3,7 @@
 from . import examples
 from ._check import check
 from ._minkowski import minkowski
+from ._ratings import check_ratings
 from ._results import CheckDetails, MinkowskiDetails, TrialDetails
 from ._trials import check_trials
 
@@ -11,6 +12,7 @@ __all__ = [
     "MinkowskiDetails",
     "TrialDetails",
     "check",
+    "check_ratings",
     "check_trials",
     "examples",
     "minkowski",

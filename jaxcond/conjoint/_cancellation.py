@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ._order import Certificate, Order
+from ._order import AbstractOrder, Certificate
 
 
-def independence(order: Order) -> tuple[int, Certificate | None]:
+def independence(order: AbstractOrder) -> tuple[int, Certificate | None]:
     """The pairs of rows, and of columns, whose order depends on where they are compared."""
     total, witness = 0, None
     for pattern, step in (("apbp->abp", 1), ("papb->abp", -1)):
@@ -19,7 +19,7 @@ def independence(order: Order) -> tuple[int, Certificate | None]:
     return total, witness  # pyright: ignore[reportReturnType]
 
 
-def double_cancellation(order: Order) -> tuple[int, Certificate | None]:
+def double_cancellation(order: AbstractOrder) -> tuple[int, Certificate | None]:
     """The cases of (a,q) ≤ (b,p) and (b,r) ≤ (c,q) but (c,p) < (a,r), in all 3×3 subtables."""
     rows, columns = order.shape
     if min(rows, columns) < 3:

@@ -22,16 +22,17 @@ from ._unrefuted import judge_unrefuted
 MOST_CELLS, MOST_LEVELS = 4096, 256
 
 _EXACT_CELLS = (
-    "The cells are taken as exact: in means of noisy measurements, noise alone often does this."
+    "The cells are taken as exact: in means of noisy measurements, noise alone often does this. "
+    "Give the single ratings to `conjoint.check_ratings`, or to the command one rating a line."
 )
-_UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
+UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
 _AXIOMS = (
     "Independence and double cancellation are necessary only. Scales that are unique up to origins "
     "and one unit also need restricted solvability, the Archimedean property, and a weak order "
     "with the Thomsen condition over all levels. No finite table establishes those."
 )
 _CAUSES = ("independence", "double_cancellation", "additive")
-_report = functools.partial(
+report_of = functools.partial(
     Report.of, topic="conjoint", dtype=np.float64, causes=_CAUSES, notes=[_AXIOMS]
 )
 
@@ -48,7 +49,7 @@ def check(
 
     `table` is an array or a frame, with NaN for a missing cell. Tied cells must have equal sums,
     or with `ties="ignore"` may have any. The cells are taken as exact, so noise in them can
-    break the claim, and `tolerance` plays no part.
+    break the claim, and `tolerance` plays no part. For noisy ratings, use `check_ratings`.
 
     With `counts`, the trials behind each cell, the table holds proportions, and ties say nothing.
     Additivity is then refuted with a false-alarm rate of at most `level`, whatever the link
@@ -57,7 +58,7 @@ def check(
     """
     ties = one_of("ties", ties, ("equal", "ignore"))
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=1)
-    values = _numbers("table", table)
+    values = as_numbers("table", table)
     _require_size(values)
     names = [
         tuple(map(str, getattr(table, axis) if hasattr(table, "columns") else range(size)))
@@ -69,7 +70,7 @@ def check(
     return _check_proportions(details, _counts(counts, table, values), tolerance, level)
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def as_numbers(name: str, value: Any) -> np.ndarray:
     if np.ma.isMaskedArray(value):
         value = np.ma.filled(value if is_floating(value.data) else value.astype(float), np.nan)
     elif hasattr(value, "isna") and np.asarray(value).dtype == object:
@@ -96,7 +97,7 @@ def _counts(counts: Any, table: Any, shares: np.ndarray) -> Float[np.ndarray, "r
         for axis, (own, wanted) in enumerate(zip(counts.axes, table.axes, strict=False)):
             if own.is_unique and set(own) == set(wanted):
                 counts = counts.reindex(wanted, axis=axis)
-    trials = _numbers("counts", counts).astype(float)
+    trials = as_numbers("counts", counts).astype(float)
     trials = trials[:, None] if trials.ndim == 1 else trials
     if trials.ndim and (
         trials.ndim != 2
@@ -126,7 +127,7 @@ def _ranked(values: np.ndarray, ties_are_equal: bool) -> Order:
     return Order(ranks, ranks, ties_are_equal)
 
 
-def _decide(
+def decide(
     program: Program, details: CheckDetails, caveat: str = ""
 ) -> tuple[dict[str, Condition], np.ndarray | None, CheckDetails]:
     conditions: dict[str, Condition] = {}
@@ -157,11 +158,11 @@ def _decide(
     elif scales is not None:
         conditions["additive"] = Condition(True, 0, 0, "exact", "The scales reproduce the order.")
     else:
-        conditions["additive"] = Condition.undecided(_UNSOLVED, "exact")
+        conditions["additive"] = Condition.undecided(UNSOLVED, "exact")
     return conditions, scales, details
 
 
-def _with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetails:
+def with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetails:
     row_scale, column_scale = (
         np.where(np.isnan(details.table).all(1 - axis), np.nan, scale)
         for axis, scale in enumerate(scales)
@@ -172,18 +173,18 @@ def _with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetail
 def _check_exact(values: np.ndarray, blank: CheckDetails, ties_are_equal: bool) -> Report:
     order, split = _ranked(values, ties_are_equal), [len(values)]
     program = Program(order)
-    conditions, scales, details = _decide(program, blank, _EXACT_CELLS)
+    conditions, scales, details = decide(program, blank, _EXACT_CELLS)
     verdict: Verdict = "undecided"
-    reason, error = _UNSOLVED, None
+    reason, error = UNSOLVED, None
     if scales is not None:
         verdict, reason, error = "holds", "The scales reproduce every comparison exactly.", 0.0
         row_range, column_range = np.split(program.ranges(scales), split)
         details = dataclasses.replace(details, row_range=row_range, column_range=column_range)
-        details = _with_scales(details, np.split(scales, split))
+        details = with_scales(details, np.split(scales, split))
     elif details.certificate is not None:
         error = order.misordered(*(np.round(scale * 2**20) for scale in fit_sums(order.low)))
         if (robust := order_beyond_rounding(values)) is not None:
-            conditions, _, details = _decide(Program(robust), blank, _EXACT_CELLS)
+            conditions, _, details = decide(Program(robust), blank, _EXACT_CELLS)
         if details.certificate is not None:
             verdict = "breaks"
             reason = f"{len(details.certificate)} comparisons sum to 0 < 0. {_EXACT_CELLS}"
@@ -194,7 +195,7 @@ def _check_exact(values: np.ndarray, blank: CheckDetails, ties_are_equal: bool) 
             )
             conditions["additive"] = Condition.undecided(reason, "exact")
     tied = "tied cells having equal sums" if ties_are_equal else "ties carrying no information"
-    return _report(
+    return report_of(
         claim="The cells, taken as exact, are in the order of a row value plus a column value, "
         f"{tied}.",
         verdict=verdict,
@@ -211,7 +212,7 @@ def _check_proportions(
 ) -> Report:
     shares = np.where(counts > 0, details.table, np.nan)
     order = established_order(shares, counts, level)
-    conditions, _, details = _decide(Program(order), dataclasses.replace(details, table=shares))
+    conditions, _, details = decide(Program(order), dataclasses.replace(details, table=shares))
     exact = None if details.certificate else Program(_ranked(shares, False)).scales()
     starts = [] if exact is None else [np.split(exact / max(abs(exact).max(), 1), [len(shares)])]
     error, scales, fitted = closest_additive(shares, counts, starts)
@@ -225,9 +226,9 @@ def _check_proportions(
         verdict = "breaks"
         reason = f"Differences that are significant together at level {level:g} sum to 0 < 0."
     elif conditions["additive"].holds is None:
-        reason = _UNSOLVED
+        reason = UNSOLVED
     else:
-        details = _with_scales(details, scales)
+        details = with_scales(details, scales)
         part = f"the cell ({details.rows[row]}, {details.columns[column]})"
         finding = f"Not refuted at level {level:g}"
         verdict, additive = judge_unrefuted(finding, bound, part, worst, tolerance)
@@ -236,7 +237,7 @@ def _check_proportions(
             unrefuted = Condition.undecided("No significant violation, in few trials.", "necessary")
             conditions = dict.fromkeys(conditions, unrefuted)
         conditions["additive"] = additive
-    return _report(
+    return report_of(
         claim="The probabilities are a rising function, of any shape, of a row value plus a column "
         "value, to within the tolerance in root mean square, and twice that in every cell.",
         verdict=verdict,

@@ -1,5 +1,6 @@
 """What is known of the order of a table's cells, and the exact tests of an answer."""
 
+import abc
 import dataclasses
 import functools
 from typing import final
@@ -11,35 +12,25 @@ Cell = tuple[int, int]
 Certificate = list[tuple[Cell, Cell, int]]
 
 
-@final
-@dataclasses.dataclass(frozen=True, eq=False)
-class Order:
-    """One cell is below another if its `high` is under the other's `low`. NaN is missing.
-
-    With `ties_are_equal`, `low` is `high`, and cells that share it must have equal sums.
-    """
-
-    low: Float[np.ndarray, "rows columns"]
-    high: Float[np.ndarray, "rows columns"]
-    ties_are_equal: bool
+class AbstractOrder(abc.ABC):
+    """Which cells are known to be below which. `at_most` also has those that must be equal."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.low.shape
+        return self.below.shape[:2]
 
     @functools.cached_property
+    @abc.abstractmethod
     def cells(self) -> Int[np.ndarray, "cells 2"]:
-        """The cells that are present, from the lowest."""
-        present = np.argwhere(~np.isnan(self.low))
-        return present[np.argsort(self.low[*present.T], kind="stable")]
+        """The cells that are present."""
 
     @functools.cached_property
-    def below(self) -> Bool[np.ndarray, "rows columns rows columns"]:
-        return np.less.outer(self.high, self.low)
+    @abc.abstractmethod
+    def below(self) -> Bool[np.ndarray, "rows columns rows columns"]: ...
 
     @functools.cached_property
-    def at_most(self) -> Bool[np.ndarray, "rows columns rows columns"]:
-        return np.less_equal.outer(self.high, self.low) if self.ties_are_equal else self.below
+    @abc.abstractmethod
+    def at_most(self) -> Bool[np.ndarray, "rows columns rows columns"]: ...
 
     def misordered(self, row_scale: np.ndarray, column_scale: np.ndarray) -> float:
         """The share of comparisons that the sums get wrong. Exact for whole numbers."""
@@ -58,6 +49,75 @@ class Order:
             balance[higher] += weight
         strict = any(self.below[*lower, *higher] for lower, higher, _ in certificate)
         return strict and not (any(balance.sum(0)) or any(balance.sum(1)))
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Order(AbstractOrder):
+    """One cell is below another if its `high` is under the other's `low`. NaN is missing.
+
+    With `ties_are_equal`, `low` is `high`, and cells that share it must have equal sums.
+    """
+
+    low: Float[np.ndarray, "rows columns"]
+    high: Float[np.ndarray, "rows columns"]
+    ties_are_equal: bool
+
+    @functools.cached_property
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        """The cells that are present, from the lowest."""
+        present = np.argwhere(~np.isnan(self.low))
+        return present[np.argsort(self.low[*present.T], kind="stable")]
+
+    @functools.cached_property
+    def below(self) -> Bool[np.ndarray, "rows columns rows columns"]:
+        return np.less.outer(self.high, self.low)
+
+    @functools.cached_property
+    def at_most(self) -> Bool[np.ndarray, "rows columns rows columns"]:
+        return np.less_equal.outer(self.high, self.low) if self.ties_are_equal else self.below
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class PairwiseOrder(AbstractOrder):
+    """An order known pair by pair. `rises[a, b]` says that the a-th present cell is below the b-th.
+
+    The cells count row by row, and `rises` has no cycle.
+    """
+
+    present: Bool[np.ndarray, "rows columns"]
+    rises: Bool[np.ndarray, "cells cells"]
+
+    @functools.cached_property
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        return np.argwhere(self.present)
+
+    @functools.cached_property
+    def below(self) -> Bool[np.ndarray, "rows columns rows columns"]:
+        places, below = np.flatnonzero(self.present), np.zeros((self.present.size,) * 2, bool)
+        below[np.ix_(places, places)] = self.rises
+        return below.reshape(self.present.shape * 2)
+
+    @functools.cached_property
+    def at_most(self) -> Bool[np.ndarray, "rows columns rows columns"]:
+        return self.below
+
+    def links(self) -> Int[np.ndarray, "links 2"]:
+        """The comparisons that do not follow from two others."""
+        return np.argwhere(self.rises & ~_chained(self.rises))
+
+    def with_consequences(self) -> "PairwiseOrder":
+        """With a < c wherever a < b and b < c, since a certificate may use those."""
+        rises = self.rises
+        while (_chained(rises) & ~rises).any():
+            rises = rises | _chained(rises)
+        return PairwiseOrder(self.present, rises)
+
+
+def _chained(rises: Bool[np.ndarray, "cells cells"]) -> Bool[np.ndarray, "cells cells"]:
+    steps = rises.astype(np.float32)
+    return steps @ steps > 0
 
 
 def level_matrix(cells: Int[np.ndarray, "cells 2"], shape: tuple[int, ...]) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import optimize, sparse
 
-from ._order import Certificate, Order, level_matrix
+from ._order import Certificate, Order, PairwiseOrder, level_matrix
 
 # Sums of two whole numbers below this are exact in float64.
 _LARGEST_SCALE = 2**52
@@ -22,22 +22,11 @@ class Program:
     Cuts keep the number of links linear where ties or intervals leave many cells unordered.
     """
 
-    def __init__(self, order: Order):
-        self.order, size = order, len(order.cells)
-        low, high = order.low[*order.cells.T], order.high[*order.cells.T]
-        nodes, cuts = np.arange(size), np.empty(0)
-        if order.ties_are_equal or (high[:-1] < low[1:]).all():
-            chain, rises = np.c_[nodes[:-1], nodes[1:]], high[:-1] < low[1:]
-            self.strict, self.equal = chain[rises], chain[~rises]
-        else:
-            cuts, above = np.unique(high, return_inverse=True)
-            under, ladder = np.searchsorted(cuts, low) - 1, size + np.arange(len(cuts))
-            links = np.c_[nodes, size + above], np.c_[size + under, nodes][under >= 0]
-            self.strict = np.vstack([*links, np.c_[ladder[:-1], ladder[1:]]])
-            self.equal = np.empty((0, 2), int)
-        blocks = [level_matrix(order.cells, order.shape), sparse.eye_array(len(cuts), dtype=int)]
+    def __init__(self, order: Order | PairwiseOrder):
+        self.order, self.levels = order, sum(order.shape)
+        self.strict, self.equal, self.cuts = _links(order)
+        blocks = [level_matrix(order.cells, order.shape), sparse.eye_array(self.cuts, dtype=int)]
         self.values: Any = sparse.block_diag(list(map(sparse.coo_array, blocks)), format="csr")
-        self.levels, self.cuts = sum(order.shape), len(cuts)
 
     def _gaps(self, links: Int[np.ndarray, "links 2"]) -> Any:
         return self.values[links[:, 1]] - self.values[links[:, 0]]
@@ -129,6 +118,23 @@ class Program:
         divisor, cells = math.gcd(*joined.values()), [(r, c) for r, c in self.order.cells.tolist()]
         found = [(cells[a], cells[b], w // divisor) for (a, b), w in sorted(joined.items())]
         return found if self.order.is_refuted_by(found) else None
+
+
+def _links(order: Order | PairwiseOrder) -> tuple[np.ndarray, np.ndarray, int]:
+    """The strict links, the links between equals, and the number of cuts."""
+    no_links = np.empty((0, 2), int)
+    if isinstance(order, PairwiseOrder):
+        return order.links(), no_links, 0
+    low, high = order.low[*order.cells.T], order.high[*order.cells.T]
+    size, rises = len(low), high[:-1] < low[1:]
+    nodes = np.arange(size)
+    if order.ties_are_equal or rises.all():
+        chain = np.c_[nodes[:-1], nodes[1:]]
+        return chain[rises], chain[~rises], 0
+    cuts, above = np.unique(high, return_inverse=True)
+    under, ladder = np.searchsorted(cuts, low) - 1, size + np.arange(len(cuts))
+    links = np.c_[nodes, size + above], np.c_[size + under, nodes][under >= 0]
+    return np.vstack([*links, np.c_[ladder[:-1], ladder[1:]]]), no_links, len(cuts)
 
 
 def _joined(flows: Counter) -> Counter:

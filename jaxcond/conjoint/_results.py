@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from .._stats.estimate import Estimate
 from ..report import AbstractDetails, Panel, Table, name_ticks
@@ -25,7 +25,8 @@ class CheckDetails(AbstractDetails):
     value over all scales with those origins and the same sum at the highest cell. `witnesses` has
     a certificate for each necessary condition that fails. For proportions the scales are fitted,
     and `misfit_bound`, on the root mean square, and `cell_bound`, on any one cell, each fail with a
-    chance of at most `level`.
+    chance of at most `level`. For ratings, `table` has the means and `counts` the ratings behind
+    each, and `cell_bound` is a share of `spread`, which is in the ratings' unit.
     """
 
     table: Float[np.ndarray, "rows columns"]
@@ -40,6 +41,8 @@ class CheckDetails(AbstractDetails):
     misfit_bound: float | None = None
     cell_bound: float | None = None
     level: float | None = None
+    counts: Int[np.ndarray, "rows columns"] | None = None
+    spread: float | None = None
 
     def comparison(self, lower: Cell, higher: Cell) -> str:
         left, right = (f"({self.rows[r]}, {self.columns[c]})" for r, c in (lower, higher))

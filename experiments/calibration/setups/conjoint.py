@@ -57,6 +57,34 @@ def draw_proportions(rng: np.random.Generator, faulty: bool) -> Trial:
     return Trial(report, label, ("independence",), counts.min() * rarity >= 2000)
 
 
+def draw_ratings(rng: np.random.Generator, faulty: bool) -> Trial:
+    shape, subjects = rng.integers(2, 7, 2), round(log_uniform(rng, 3, 3000))
+    sums = np.add.outer(*(rng.permutation(np.linspace(-1, 1, size)) for size in shape))
+    means = [sums, np.exp(sums), np.tanh(sums), np.maximum(sums, -0.5)][rng.integers(4)]
+    means = (means - means.min()) / np.ptp(means)
+    fault = str(rng.choice(["independence", "double_cancellation"])) if faulty else None
+    if fault == "double_cancellation":
+        # Rows and columns keep their order, but each of the three comparisons is wrong by 0.2.
+        means = np.array([[0, 0.05, 0.7], [0.25, 0.45, 0.75], [0.5, 0.95, 1]])
+    elif fault:
+        part = np.ix_(*(rng.choice(size, 2, replace=False) for size in shape))
+        means[part] = 0.5 + log_uniform(rng, 2 * TOLERANCE, 0.5) * CROSSED
+    size, spread = (subjects, *means.shape), log_uniform(rng, 0.01, 0.5)
+    noises = rng.normal(size=size), rng.exponential(size=size) - 1, rng.standard_t(4, size) / 2**0.5
+    noise = noises[rng.integers(3)] * spread * log_uniform(rng, 0.1, 1, means.shape)
+    ratings = means + noise + rng.choice([0, 1]) * rng.normal(size=(subjects, 1, 1))
+    step = rng.choice([0, 1 / 6, 1])
+    if step:
+        # Rounding up or down at random makes ties, and keeps the true means.
+        ratings = step * np.floor(ratings / step + rng.random(size))
+    ratings[2:][rng.random(ratings[2:].shape) < rng.choice([0, 0.2])] = np.nan
+    dtype = rng.choice([np.float32, np.float64])
+    report = conjoint.check_ratings((ratings * log_uniform(rng, 1e-6, 1e6)).astype(dtype))
+    ample = subjects >= 20 and np.hypot(spread, step / 2) / np.sqrt(subjects) <= 0.008
+    label = f"{fault}, {size}, noise {spread:.2g}, step {step:.2g}"
+    return Trial(report, label, (fault,) if fault else (), bool(ample))
+
+
 def draw_trials(rng: np.random.Generator, faulty: bool) -> Trial:
     shape, spread = rng.integers(2, 8, 2), log_uniform(rng, 0.01, 0.5)
     values = np.add.outer(*(rng.uniform(-spread, spread, size) for size in shape))
@@ -95,6 +123,7 @@ def draw_minkowski(rng: np.random.Generator, faulty: bool) -> Trial:
 FAMILIES = {
     "conjoint.check": Family(draw_table),
     "conjoint.check(counts=)": Family(draw_proportions, LEVEL),
+    "conjoint.check_ratings": Family(draw_ratings, LEVEL),
     "conjoint.check_trials": Family(draw_trials, LEVEL),
     "conjoint.minkowski": Family(draw_minkowski),
 }

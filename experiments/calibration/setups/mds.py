@@ -66,4 +66,35 @@ def draw_similarities(rng: np.random.Generator, faulty: bool) -> Trial:
     return Trial(report, f"{label}, {reading}, {dtype.__name__}", causes, bool(ample))
 
 
-FAMILIES = {"mds.check": Family(draw_check), "mds.check_similarities": Family(draw_similarities)}
+def draw_subjects(rng: np.random.Generator, faulty: bool) -> Trial:
+    points, subjects = int(rng.integers(4, 25)), round(log_uniform(rng, 3, 300))
+    places = rng.normal(size=(points, int(rng.integers(2, 5))))
+    source = str(rng.choice(["even", "uneven", "squares"] + ["own maps"] * (not faulty)))
+    # A ring's lowest eigenvalue is over twice the tolerance of its largest.
+    d = squareform(mds.examples.ring_road(points)) if faulty else pdist(places)
+    d, spread = d / d.mean(), log_uniform(rng, 0.003, 0.3)
+    noise = spread * rng.normal(size=(subjects, len(d)))
+    if source == "even":
+        stack = np.abs(d + noise)
+    elif source == "uneven":
+        stack = np.abs(d * (1 + noise * rng.choice([0.1, 1], len(d))))
+    elif source == "squares":
+        stack = d * np.sqrt(np.abs(1 + noise))
+    else:
+        weights = np.exp(2 * spread * rng.normal(size=(subjects, places.shape[1])))
+        stack = np.stack([pdist(places * own) for own in weights])
+    stack *= log_uniform(rng, 1e-6, 1e6) * np.exp(
+        rng.choice([0, 0.2]) * rng.normal(size=(subjects, 1))
+    )
+    dtype, kind = rng.choice(list(RESOLVED)), str(rng.choice(["distance", "squared"]))
+    report = mds.check_subjects((stack ** (1 + (kind == "squared"))).astype(dtype), kind=kind)
+    ample = subjects >= 15 and spread / np.sqrt(subjects) <= 0.004
+    label = f"{subjects} subjects, {points} points, {source} {spread:.2g}, {kind}"
+    return Trial(report, label, ("euclidean",), bool(ample))
+
+
+FAMILIES = {
+    "mds.check": Family(draw_check),
+    "mds.check_similarities": Family(draw_similarities),
+    "mds.check_subjects": Family(draw_subjects, level=0.01),
+}
