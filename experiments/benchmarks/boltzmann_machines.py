@@ -4,12 +4,14 @@ The peers run in this process: pip install dwave-samplers thrml scikit-learn.
 """
 
 import argparse
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from harness import show, timed
+from scipy import special
 
 from jaxcond import boltzmann
 
@@ -113,12 +115,74 @@ def pcd():
     return "PCD, 784×256, 500 batches of 100", own, peers
 
 
+def plain_gibbs(weights, biases, states, sweeps, rng):
+    """In NumPy, so that it shares nothing with jaxcond. Changes `states` (units, chains)."""
+    for _ in range(sweeps):
+        bars = rng.logistic(size=states.shape) - biases[:, None]
+        for unit, row in enumerate(weights):
+            states[unit] = row @ states > bars[unit]
+    return states
+
+
+def plain_rows(weights, biases, draws):
+    rng = np.random.default_rng(draws)
+    states = plain_gibbs(weights, biases, np.zeros((len(biases), 5000)), 30, rng)
+    return np.vstack([plain_gibbs(weights, biases, states, 2, rng).T.copy() for _ in range(draws)])
+
+
+def regression_then_pcd(data, steps=2000, rate=1.0):
+    from sklearn.linear_model import LogisticRegression
+
+    units, rng = data.shape[1], np.random.default_rng(0)
+    weights, biases = np.zeros((units, units)), np.zeros(units)
+    for unit in range(units):
+        others = np.arange(units) != unit
+        found = LogisticRegression(C=10).fit(data[:, others], data[:, unit])
+        weights[unit, others], biases[unit] = found.coef_[0], found.intercept_[0]
+    weights, target, states = (
+        (weights + weights.T) / 2,
+        data.T @ data / len(data),
+        data[:1000].T.copy(),
+    )
+    for step in range(steps):
+        plain_gibbs(weights, biases, states, 1, rng)
+        change = rate * (1 - step / steps) * (target - states @ states.T / states.shape[1])
+        weights, biases = weights + change - np.diag(np.diag(change)), biases + np.diag(change)
+    return weights, biases
+
+
+def neurons(units):
+    """Prints each fit's gaps too, in the data's standard errors, as a plain sampler finds them."""
+    rng = np.random.default_rng(0)
+    upper = np.triu(rng.normal(0, 5 / units**0.5, (units, units)), 1)
+    data = plain_rows(upper + upper.T, special.logit(np.geomspace(0.005, 0.03, units)), 10)
+    target, start = data.T @ data / len(data), boltzmann.BoltzmannMachine.random(units, key=KEY)
+
+    def judged(name, job):
+        fits = []
+        timing = timed(lambda: fits.append(job()), repeats=1)
+        rows = plain_rows(*map(np.asarray, fits[-1]), 100)
+        errors = np.sqrt(np.maximum(target * (1 - target), 1 / len(data)) / len(data))
+        gaps = np.abs((rows.T @ rows / len(rows) - target) / errors)[np.triu_indices(units)]
+        print(f"{name}: gaps of {np.mean(gaps**2) ** 0.5:.2f} (rms) and at most {gaps.max():.2f}")
+        return timing
+
+    def peers():
+        name = "logistic regressions, then plain PCD"
+        return {name: judged(name, functools.partial(regression_then_pcd, data))}
+
+    own = judged("jaxcond", lambda: boltzmann.fit(start, data, method="pcd").couplings())
+    return f"Fitting {units} rarely active units to {len(data):,} rows", own, peers
+
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("jobs", nargs="*", default=["exact", "dense", "lattice", "pcd"])
+parser.add_argument("jobs", nargs="*", default=["exact", "dense", "lattice", "pcd", "neurons"])
 parser.add_argument("--units", type=int, default=22)
+parser.add_argument("--neurons", type=int, default=100)
 parser.add_argument("--alone", action="store_true", help="time jaxcond only")
 options = parser.parse_args()
 jobs = {"exact": lambda: exact(options.units), "dense": dense, "lattice": lattice, "pcd": pcd}
+jobs["neurons"] = lambda: neurons(options.neurons)
 for name in options.jobs:
     title, own, peers = jobs[name]()
     show(title, own, {} if options.alone else peers())

@@ -3,8 +3,9 @@ from typing import Annotated, Any
 
 import typer
 
+from .._output import write_whole
 from . import _options as options
-from ._show import progress_bar
+from ._show import progress_bar, say
 
 
 def boltzmann(
@@ -15,6 +16,8 @@ def boltzmann(
         str | None, typer.Option(help="exact, em, cd or pcd. [default: exact if quick, else pcd]")
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="[default: by method]")] = None,
+    penalty: Annotated[float, typer.Option(help="An L2 penalty on the weights, such as 1.")] = 0,
+    couplings: Annotated[Path | None, typer.Option(help="Save the fitted machine as .csv.")] = None,
     spins: Annotated[bool, typer.Option("--spins", help="The file holds −1 and 1.")] = False,
     threshold: Annotated[float | None, typer.Option(help="Read values above this as 1.")] = None,
     weights: Annotated[str | None, typer.Option(help="The column of the rows' counts.")] = None,
@@ -29,10 +32,14 @@ def boltzmann(
     import pandas
 
     from .. import boltzmann as topic
-    from .._input.validation import count
-    from ..files import BinaryRows, read_binary
+    from .._input.validation import count, positive
+    from ..files import BinaryRows, Couplings, read_binary
+    from ..files._couplings import couplings_csv
 
     count("--hidden", hidden, least=0, most=100_000 if restricted else 2_000)
+    positive("--penalty", penalty, or_zero=True)
+    if couplings is not None:
+        count("--hidden, with --couplings,", hidden, least=0, most=2_000)
     if file is None:
         note = "No file was given, so the data are 3×3 bars and stripes."
         data = BinaryRows(topic.examples.bars_and_stripes(), None, (), (note,))
@@ -50,9 +57,14 @@ def boltzmann(
             rows,
             method=method and method.lower(),
             weights=data.weights,
+            penalty=penalty,
             steps=steps,
             key=keys[1],
             tolerance=tolerance,
             progress=progress,
         )
+    if couplings is not None:
+        machine = Couplings(report.details.names, *report.details.model.couplings(), hidden)
+        write_whole(couplings, couplings_csv(machine))
+        say(f"Saved {couplings}")
     return report.with_notes(data.notes)

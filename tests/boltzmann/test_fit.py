@@ -33,7 +33,7 @@ def test_the_fit_is_a_projection_with_the_pythagorean_identity(enumerate_states,
 
     report = boltzmann.check(fitted, ROWS, weights=q)
     assert (report.verdict, report.failed) == ("holds", ())
-    assert report.conditions["finite_optimum"].holds and len(report.plot().axes) == 3
+    assert report.conditions["finite_optimum"].holds and len(report.plot().axes) == 6
     report, flat = boltzmann.check(other, ROWS, weights=q), np.full(16, 1 / 16)
     assert (report.verdict, report.failed) == ("breaks", ("moments_match",))
     residual = divergence(q, flat) - divergence(q, p) - divergence(p, flat)

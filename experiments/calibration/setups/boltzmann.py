@@ -123,13 +123,30 @@ def trapped_trial(rng, faulty):
     return Trial(report, f"a trap with log odds {log_odds:.1f}", ample=abs(log_odds) > 8)
 
 
+def active_trial(rng, faulty):
+    """Alike, rarely active units, with a second mode in which nearly all are on."""
+    log_odds, bias = rng.uniform(-3, 20) if faulty else rng.uniform(-30, -16), rng.uniform(-5, -4)
+    on, coupling = np.arange(WIDE + 1), (log_odds - WIDE * bias) / special.comb(WIDE, 2)
+    scores = np.log(special.comb(WIDE, on)) + coupling * on * (on - 1) / 2 + bias * on
+    counts = rng.choice(on[:16], 40_000, p=special.softmax(scores[:16]))
+    rows = rng.permuted(on[:-1] < counts[:, None], axis=1)
+    model = BoltzmannMachine(coupling * (1 - np.eye(WIDE)), np.full(WIDE, bias))
+    # The rows are a sample, whose own noise reaches the usual tolerance.
+    report = boltzmann.check(model, rows, tolerance=2 * TOLERANCE, key=draw_key(rng))
+    label = f"an active mode with log odds {log_odds:.1f}"
+    return Trial(report, label, ("no_active_mode",), ample=not faulty or log_odds > 8)
+
+
 def draw_exact(rng, faulty):
     return small_trial(rng, faulty, exact=True)
 
 
 def draw_sampled(rng, faulty):
-    if rng.random() < 0.25:
+    kind = rng.random()
+    if kind < 0.25:
         return trapped_trial(rng, faulty)
+    if kind < 0.4:
+        return active_trial(rng, faulty)
     return small_trial(rng, faulty, exact=False)
 
 
@@ -146,8 +163,9 @@ def draw_fit(rng, faulty):
         biases[unit] = -30 * np.sign(counts @ ROWS[:, unit] / rows - 0.5 or 1)
         start, method = BoltzmannMachine(weights, biases), "pcd"
     options = {"method": str(method), "steps": 1 if faulty else None, "key": draw_key(rng)}
-    report = boltzmann.check_fit(start, ROWS, weights=counts, **options)
-    label = f"{method}, rates from {rarest:.1g}, {rows} rows"
+    penalty = rng.choice([0, log_uniform(rng, 0.1, 100)])
+    report = boltzmann.check_fit(start, ROWS, weights=counts, penalty=penalty, **options)
+    label = f"{method}, rates from {rarest:.1g}, {rows} rows, penalty {penalty:.2g}"
     return Trial(report, label, ("moments_match", "finite_optimum"))
 
 

@@ -13,12 +13,27 @@ from .events import edge_cells
 
 _MOST_UNITS = 13
 _REMEDY = (
-    "so weights grow without bound. Add pseudo-counts with `weights`, or drop a unit or an edge."
+    "so weights grow without bound. Set an L2 `penalty`, such as 1, or drop a unit or an edge."
 )
 
 
-def finite_optimum(model: AbstractMachine, data: Patterns, names: Sequence[str]) -> Condition:
-    sign = _simple_sign(model, data.rows, names)
+def finite_optimum(
+    model: AbstractMachine, data: Patterns, names: Sequence[str], is_penalised: bool
+) -> Condition:
+    ones = data.rows.sum(axis=0)
+    if len(constant := np.flatnonzero((ones == 0) | (ones == len(data.rows)))):
+        message = (
+            f"Unit {names[constant[0]]} is {int(ones[constant[0]] > 0)} in every row, so its bias "
+            "grows without bound. Drop the unit, or add pseudo-counts with `weights`."
+        )
+        return Condition(False, None, None, "necessary", message)
+    if is_penalised and model.hidden:
+        message = "The penalty bounds the weights, but a hidden unit's bias may still run away."
+        return Condition.undecided(message, "necessary")
+    if is_penalised:
+        message = "The penalty bounds the weights and no unit is constant, so an optimum exists."
+        return Condition(True, None, None, "necessary", message)
+    sign = _empty_cell(model, data.rows, names)
     if sign:
         return Condition(False, None, None, "necessary", f"{sign}, {_REMEDY}")
     if model.hidden or model.units > _MOST_UNITS:
@@ -36,10 +51,8 @@ def finite_optimum(model: AbstractMachine, data: Patterns, names: Sequence[str])
     return Condition(is_inside, None, None, "necessary", message)
 
 
-def _simple_sign(model: AbstractMachine, rows: np.ndarray, names: Sequence[str]) -> str | None:
+def _empty_cell(model: AbstractMachine, rows: np.ndarray, names: Sequence[str]) -> str | None:
     ones, total = rows.sum(axis=0), len(rows)
-    if len(constant := np.flatnonzero((ones == 0) | (ones == total))):
-        return f"Unit {names[constant[0]]} is {int(ones[constant[0]] > 0)} in every row"
     first, second = (ends[model.edges()[1] < model.visible] for ends in model.edges())
     if not len(first):
         return None

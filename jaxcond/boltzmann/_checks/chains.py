@@ -19,7 +19,7 @@ from .events import Chances, event_chances, rows_with
 Groups = Bool[np.ndarray, "groups units size"]
 
 GROUPS, _DATA_GROUPS = 16, 4
-_SETTLING_SWEEPS = 5
+_SETTLING_SWEEPS, _STRETCH_SWEEPS = 5, 10
 # Added to a unit's variance, so that one that almost never flips does not look stuck.
 _QUIET = 0.01
 # A mode with at most this share of the mass is left out, and widens the intervals instead.
@@ -33,7 +33,8 @@ class Phase(NamedTuple):
 
     `draws` is the number of independent draws that each chance is worth, and `None` if it is exact.
     `stuck` is the largest share of a variance that lies between chains and not within them.
-    `left_out` bounds the mass of the modes in which no chain was kept.
+    `left_out` bounds the mass of the modes in which no chain was kept. `pull` is what a penalty
+    adds to each chance before the phases are compared.
     """
 
     mean: Float[np.ndarray, " parameters"]
@@ -42,8 +43,17 @@ class Phase(NamedTuple):
     draws: Chances | None = None
     stuck: float = 0.0
     left_out: float = 0.0
+    pull: Chances | float = 0.0
+
+    @property
+    def compared(self) -> Chances:
+        return np.minimum(self.chances + self.pull, 1)
 
     def interval(self, tail: float) -> tuple[Chances, Chances]:
+        low, high = self._unpulled_interval(tail)
+        return np.minimum(low + self.pull, 1), np.minimum(high + self.pull, 1)
+
+    def _unpulled_interval(self, tail: float) -> tuple[Chances, Chances]:
         """Wilson's, which has a width even for an event that no chain saw."""
         if self.draws is None:
             return self.chances, self.chances
@@ -67,6 +77,7 @@ class Chains:
 
     The groups start all off, all on, at random, and in the model's heaviest modes. Free chains
     start from the data's rows too. With `size=None` each group has every row once, clamped.
+    `activities` and `mass_bounds` describe where each free chain was at the end of its burn-in.
     """
 
     def __init__(
@@ -95,6 +106,7 @@ class Chains:
             states[:_DATA_GROUPS] = self._from_rows(data.shares)[:_DATA_GROUPS]
         states, early = self._run(self._run(states, sweeps // 3)[0], sweeps // 3)
         self.states, late = self._run(states, sweeps - 2 * (sweeps // 3))
+        self.activities = self._activities(late)
         if not self.is_clamped:
             self._leave_light_modes(early, late)
         self.typical = float(np.median(late.means[:, -2]))
@@ -125,6 +137,17 @@ class Chains:
         else:
             self.lifetime = sum(excess) * self.sweeps / 2
 
+    def activities_from_data(self) -> Float[np.ndarray, "stretches chains"]:
+        """The mean number of visible units on, along new chains from the data's rows."""
+        states, path = self._from_rows(self.data.shares), []
+        for _ in range(4 * self.sweeps // _STRETCH_SWEEPS):
+            states, averages = self._run(states, _STRETCH_SWEEPS)
+            path.append(self._activities(averages))
+        return np.array(path)
+
+    def _activities(self, averages: _Averages) -> Float[np.ndarray, " chains"]:
+        return averages.means[:, : self.model.visible].sum(axis=1).ravel()
+
     def _from_rows(self, shares: Float[np.ndarray, " rows"]) -> Groups:
         picks = self.generator.choice(len(shares), (GROUPS, len(self.shares)), p=shares)
         states = self.generator.random((GROUPS, self.model.units, len(self.shares))) < 0.5
@@ -150,7 +173,7 @@ class Chains:
         before, bounds = self._mass_bounds(early), self._mass_bounds(late)
         is_light = bounds < min(_LIGHT, bounds.max())
         # A chain that has just escaped looks like one in a broad mode, so its past says more.
-        bounds = np.minimum(before, bounds)
+        self.mass_bounds = bounds = np.minimum(before, bounds)
         states, kept = np.hstack(list(self.states)), np.flatnonzero(~is_light)
         states[:, is_light] = states[:, self.generator.choice(kept, is_light.sum())]
         self.states = np.stack(np.hsplit(states, GROUPS))

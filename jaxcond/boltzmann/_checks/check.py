@@ -13,6 +13,7 @@ from ...report import Condition, Report, Verdict
 from .._machines.limits import require_chains, sweep_work
 from .._machines.machine import AbstractMachine, checked_machine
 from .._machines.patterns import Patterns, unit_names
+from .._machines.penalty import pull
 from .._machines.restricted import RBM
 from .._sampling.modes import find_modes
 from .._summed.exact import (
@@ -24,9 +25,10 @@ from .._summed.exact import (
     require_clamped,
     require_exact,
 )
+from .active_mode import no_active_mode
 from .boundary import finite_optimum
 from .chains import GROUPS, Chains, Phase
-from .events import RESOLUTION, Chances, describe_event, event_chances, scaled_gaps
+from .events import RESOLUTION, Chances, describe_event, event_chances, event_pulls, scaled_gaps
 from .results import CheckDetails
 
 # An R-hat of about 1.1.
@@ -40,6 +42,7 @@ def check(
     *,
     key: PRNGKeyArray | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
+    penalty: float = 0,
     tolerance: float = 0.01,
     level: float = 0.01,
     exact: bool | None = None,
@@ -55,6 +58,8 @@ def check(
 
     - `model`: a `BoltzmannMachine` or an `RBM`.
     - `data`, `weights`: rows of 0 and 1, and optionally the count or the probability of each.
+    - `penalty`: the L2 penalty of `fit`. The check then tests the penalised optimum, at which each
+      edge's clamped moment exceeds its free one by `penalty` times its weight, over the rows.
     - `tolerance`: the largest gap in an even chance. A rarer event must match more closely.
     - `exact`: whether to sum the moments exactly. By default, where that is quick.
     - `chains`, `sweeps`: otherwise the Gibbs chains, each with `sweeps` of burn-in and as many
@@ -73,6 +78,7 @@ def check(
     ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
+    penalty = positive("penalty", penalty, or_zero=True)
     chains = count("chains", chains, least=GROUPS)
     length = _DEFAULT_SWEEPS if sweeps is None else count("sweeps", sweeps, least=20)
     patterns, rows = Patterns.counted(data, weights, checked_machine(model).visible)
@@ -100,14 +106,19 @@ def check(
     log_sum, free = (None, start(free_size // GROUPS)) if free_size else summed(free_phase)
     score, clamped = (None, start(None)) if clamped_size else summed(clamped_phase, patterns)
     judge = functools.partial(_judge, rows=rows, tolerance=tolerance, level=level / len(looks))
-    clamped, free = _measure(clamped, free, looks, judge, rows)
+    free_chains = free if isinstance(free, Chains) else None
+    pulls = event_pulls(pull(model, vector, penalty / rows), model.units)
+    clamped, free = _measure(clamped, free, pulls, looks, judge, rows)
     verdict = judge(clamped, free)
     mixing = _mixing(None if is_exact else max(free.stuck, clamped.stuck))
+    quiet = free_chains and no_active_mode(free_chains, rows, bool(mixing.holds))
 
     gaps = _observed_gaps(clamped, free, rows)
     worst = int(gaps.argmax())
     where, event = describe_event(model, names, worst, clamped.chances[worst], free.chances[worst])
     finding = f"The largest scaled gap is {gaps[worst]:.3g}, at {where}: {event}."
+    if penalty:
+        finding += f" The penalty asks for a difference of {abs(pulls[worst]):.3g}."
     if not mixing.holds:
         verdict, finding = "undecided", f"{finding} But the chains did not mix."
     elif verdict == "undecided":
@@ -117,6 +128,9 @@ def check(
             if kept == "undecided"
             else f" But modes that trap a chain may hold up to {free.left_out:.2g} of the mass."
         )
+    if quiet is not None and not quiet.holds:
+        verdict = "undecided" if verdict == "holds" else verdict
+        finding += " The model has a second, highly active mode."
 
     likelihood = None if log_sum is None or score is None else score - log_sum
     details = CheckDetails(
@@ -133,38 +147,51 @@ def check(
         else None,
         weights=np.asarray(precise.weights if isinstance(precise, RBM) else precise.couplings()[0]),
         biases=vector[-model.units :],
+        penalty=penalty,
         _model=model,
+        _data=patterns,
     )
     matching = Condition.of_verdict(
         verdict,
         gaps[worst],
         tolerance,
         "The samples do not settle it.",
-        holds="The likelihood's gradient is close to zero.",
+        holds=f"The {'penalised ' * bool(penalty)}likelihood's gradient is close to zero.",
         fails=f"The moments differ most at {where}. Train further, or fit exactly.",
-    )
-    meaning = (
-        "a stationary point of the likelihood" if model.hidden else "the projection of the data"
     )
     return Report.of(
         topic="boltzmann",
-        claim=f"The model is {meaning}: clamped and free moments match to within {tolerance:g}, "
-        "each on its own scale.",
+        claim=_claim(model, penalty, tolerance),
         verdict=verdict,
         reason=finding,
         error=gaps[worst],
         tolerance=tolerance,
         conditions={
             "moments_match": matching,
-            "finite_optimum": finite_optimum(model, patterns, names),
+            "finite_optimum": finite_optimum(model, patterns, names, penalty > 0),
             "mixing": mixing,
+            **({} if quiet is None else {"no_active_mode": quiet}),
         },
         details=details,
         dtype=np.float64 if is_exact else jax.dtypes.canonicalize_dtype(coarsest_dtype(model)),
-        causes=("mixing", "finite_optimum"),
+        causes=("no_active_mode", "mixing", "finite_optimum"),
         notes=["With hidden units, a stationary point need not be the best fit."]
         * bool(model.hidden),
     )
+
+
+def _claim(model: AbstractMachine, penalty: float, tolerance: float) -> str:
+    within = f"to within {tolerance:g}, each on its own scale."
+    if penalty:
+        return (
+            f"The model is {'a stationary point' if model.hidden else 'the optimum'} of the "
+            f"likelihood with an L2 penalty of {penalty:g}: clamped and free moments differ by "
+            f"the penalty's gradient, {within}"
+        )
+    meaning = (
+        "a stationary point of the likelihood" if model.hidden else "the projection of the data"
+    )
+    return f"The model is {meaning}: clamped and free moments match {within}"
 
 
 def _chain_counts(
@@ -201,16 +228,21 @@ def require_checkable(
 def _measure(
     clamped: Chains | Phase,
     free: Chains | Phase,
+    pulls: Chances,
     looks: tuple[int, ...],
     judge: Callable[[Phase, Phase], Verdict],
     rows: float,
 ) -> list[Phase]:
     """Both phases, at the first look that settles the verdict."""
     phases, unfollowed = [], free if isinstance(free, Chains) else None
+
+    def measured(side: Chains | Phase, look: int, pull: Chances) -> Phase:
+        phase = side.phase(look) if isinstance(side, Chains) else side
+        # A pull is added to the side that should be lower, so that no chance falls below 0.
+        return phase._replace(pull=np.maximum(pull, 0))
+
     for look in looks:
-        phases = [
-            side.phase(look) if isinstance(side, Chains) else side for side in (clamped, free)
-        ]
+        phases = [measured(clamped, look, -pulls), measured(free, look, pulls)]
         if max(phase.stuck for phase in phases) > _MOST_STUCK:
             # Chains that have not mixed by the second look will not get there by going on.
             if look > 1:
@@ -222,7 +254,7 @@ def _measure(
                 np.argmax(_observed_gaps(*phases, rows=rows) * (wanted > seen + RESOLUTION))
             )
             unfollowed.follow(event, seen[event])
-            phases[1], unfollowed = unfollowed.phase(look), None
+            phases[1], unfollowed = measured(free, look, pulls), None
         if judge(*phases) != "undecided":
             break
     return phases
@@ -231,8 +263,8 @@ def _measure(
 def _observed_gaps(clamped: Phase, free: Phase, rows: float) -> Chances:
     """Give or take one draw, since a count of 0 would be infinitely far from any chance."""
     slack = 0 if free.draws is None else 1 / free.draws
-    nearest = np.clip(clamped.chances, free.chances - slack, free.chances + slack)
-    return scaled_gaps(clamped.chances, nearest, rows)
+    nearest = np.clip(clamped.compared, free.compared - slack, free.compared + slack)
+    return scaled_gaps(clamped.compared, nearest, rows)
 
 
 def _mixing(stuck: float | None) -> Condition:

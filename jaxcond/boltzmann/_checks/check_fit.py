@@ -11,6 +11,7 @@ from ..._input.validation import count, key_or_default, one_of, positive
 from ..._training.train import Progress
 from ...report import Report
 from .._fitting.fit import DEFAULT_STEPS, default_batch_size, fit
+from .._fitting.matching import rounds_for
 from .._machines.limits import sweep_work
 from .._machines.machine import AbstractMachine, checked_machine
 from .._machines.patterns import Patterns
@@ -30,6 +31,7 @@ def check_fit(
     *,
     method: str | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
+    penalty: float = 0,
     steps: int | None = None,
     key: PRNGKeyArray | None = None,
     tolerance: float = 0.01,
@@ -38,8 +40,26 @@ def check_fit(
     """`fit` from `model`, and then `check`. The fitted machine is `details.model`.
 
     Up to 24 units, or an RBM of like cost, `method` is `"exact"` by default, and `details.history`
-    has the KL along the way. Beyond, it is `"pcd"`. Unless `steps` is given, a `"pcd"` fit that
-    does not hold goes on for a second, longer round.
+    has the KL along the way. Beyond, it is `"pcd"`. Unless `steps` is given, a `"pcd"` fit with
+    hidden units that does not hold goes on for a second, longer round. One without them goes on
+    until its moments agree.
+
+    **Arguments:**
+
+    - `model`, `data`, `method`, `weights`, `steps`: as in `fit`.
+    - `penalty`: the L2 penalty, of both the fit and the check.
+    - `key`, `tolerance`: as in `check`.
+    - `progress`: called with the steps done, and the most that there may be.
+
+    **Returns:** a `Report` with `CheckDetails`.
+
+    ```python
+    import jax
+    from jaxcond import boltzmann
+
+    start = boltzmann.BoltzmannMachine.random(2, key=jax.random.key(0))
+    boltzmann.check_fit(start, [[0, 0], [0, 1], [1, 0]], penalty=1).assert_holds()
+    ```
     """
     is_quick = effort(checked_machine(model)) <= _REPEATABLE_EFFORT
     method = one_of("method", method or ("exact" if is_quick else "pcd"), DEFAULT_STEPS)
@@ -47,7 +67,12 @@ def check_fit(
     require_checkable(model, Patterns.of(data, weights, model.visible))
     first = DEFAULT_STEPS[method] if steps is None else count("steps", steps)
     work = _SECOND_STEPS * _SECOND_SWEEPS * sweep_work(model, default_batch_size(model))
-    may_go_on = method == "pcd" and steps is None and work <= by_device(cpu=1e12, accelerator=1e14)
+    is_open_ended = method == "pcd" and steps is None
+    stops_itself = is_open_ended and not model.hidden
+    may_go_on = is_open_ended and not stops_itself and work <= by_device(cpu=1e12, accelerator=1e14)
+    if stops_itself:
+        first = sum(rounds_for(model, default_batch_size(model)))
+    shared: dict[str, Any] = {"weights": weights, "penalty": penalty}
     history: dict[int, float] = {}
 
     def watch(step: int, current: AbstractMachine, *, done: int, total: int) -> None:
@@ -59,9 +84,16 @@ def check_fit(
     def attempt(start: AbstractMachine, done: int, steps: int, sweeps: int) -> Report:
         keys, level = jax.random.split(jax.random.fold_in(key, done)), _LEVEL / (1 + may_go_on)
         callback = functools.partial(watch, done=done, total=done + steps)
-        options: dict[str, Any] = {"steps": steps, "sweeps": sweeps, "callback": callback}
-        fitted = fit(start, data, method=method, key=keys[0], weights=weights, **options)
-        return check(fitted, data, key=keys[1], weights=weights, tolerance=tolerance, level=level)
+        options: dict[str, Any] = {"sweeps": sweeps, "callback": callback, **shared}
+        fitted = fit(
+            start,
+            data,
+            method=method,
+            key=keys[0],
+            steps=None if stops_itself else steps,
+            **options,
+        )
+        return check(fitted, data, key=keys[1], tolerance=tolerance, level=level, **shared)
 
     report = attempt(model, 0, first, 1)
     if report.verdict != "holds" and may_go_on:

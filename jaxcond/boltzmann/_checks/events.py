@@ -19,7 +19,7 @@ Chances = Float[np.ndarray, " events"]
 # An event adds up to three moments, each of which an exact fit matches this closely.
 RESOLUTION = 3 * CONVERGED
 # With this many rows, a gap of 0.01 in an even chance is four standard errors.
-_REFERENCE_ROWS = 40_000
+REFERENCE_ROWS = 40_000
 _ROUNDING = 1e-15
 
 
@@ -34,6 +34,11 @@ def event_chances(model: AbstractMachine, statistics: Float[np.ndarray, " parame
     return np.clip(np.concatenate([*edge_cells(first, second, both), units]), 0, 1)
 
 
+def event_pulls(pull: Float[np.ndarray, " parameters"], units: int) -> Chances:
+    """By how much each event's clamped chance exceeds its free one at a penalised optimum."""
+    return np.concatenate([*edge_cells(0, 0, pull[:-units], total=0), np.zeros(units)])
+
+
 def scaled_gaps(clamped: Chances, free: Chances, rows: float) -> Chances:
     """√(KL/2) between the two chances of each event: the gap, in twice the event's deviation.
 
@@ -43,7 +48,7 @@ def scaled_gaps(clamped: Chances, free: Chances, rows: float) -> Chances:
     """
     gaps, free = np.abs(clamped - free), np.clip(free, _ROUNDING, 1 - _ROUNDING)
     divergences = special.kl_div(clamped, free) + special.kl_div(1 - clamped, 1 - free)
-    scales = np.clip(4 * clamped * (1 - clamped), min(_REFERENCE_ROWS / rows, 1), 1)
+    scales = np.clip(4 * clamped * (1 - clamped), min(REFERENCE_ROWS / rows, 1), 1)
     return np.where(
         gaps <= RESOLUTION, gaps, np.sqrt(np.maximum(divergences / scales / 2, gaps**2))
     )

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, final
 
 import numpy as np
@@ -6,6 +7,8 @@ from jaxtyping import Float
 
 from ...report import AbstractDetails, Panel, Table, draw_agreement, name_ticks
 from .._machines.machine import AbstractMachine
+from .._machines.patterns import Patterns
+from .population import Population, compare_population, joins_all_pairs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +22,9 @@ class CheckDetails(AbstractDetails):
     `standard_errors` of their difference are `None` where it is exact. `kl` is KL(q‖p) in nats.
     `pythagorean_residual` is KL(q‖u) − KL(q‖p) − KL(p‖u) for the uniform u, which is 0 at the
     projection. `history` has the KL by step of training, where that was recorded. `names` has a
-    frame's column names, and for other units their number from 0.
+    frame's column names, and for other units their number from 0. `penalty` is the L2 penalty that
+    was checked. `population` compares pairs, triplets and the number of active units, and is
+    computed when it is first used or drawn.
     """
 
     clamped: Float[np.ndarray, " parameters"]
@@ -32,16 +37,51 @@ class CheckDetails(AbstractDetails):
     pythagorean_residual: float | None
     weights: Float[np.ndarray, "rows columns"]
     biases: Float[np.ndarray, " units"]
+    penalty: float
     _model: AbstractMachine
+    _data: Patterns
     history: Float[np.ndarray, "2 points"] | None = None
 
     @property
     def model(self) -> AbstractMachine:
         return self._model
 
+    @functools.cached_property
+    def population(self) -> Population:
+        return compare_population(self._model, self._data, self.free)
+
     def panels(self) -> list[Panel]:
         training = [] if self.history is None else [self._draw_history]
-        return [self._draw_moments, *training, self._draw_weights]
+        together = [self._draw_pairs, self._draw_active, self._draw_triplets]
+        shown = together if self._model.visible >= 3 else []
+        return [self._draw_moments, *training, self._draw_weights, *shown]
+
+    @property
+    def _source(self) -> str:
+        return "model" if self.population.is_exact else "model, by chains from the data"
+
+    def _draw_pairs(self, axes: "Axes") -> None:
+        draw_agreement(axes, *self.population.pairs)
+        axes.locator_params(nbins=4)
+        source = "model" if joins_all_pairs(self._model) else self._source
+        axes.set(title="Pair covariances", xlabel="data", ylabel=source)
+
+    def _draw_active(self, axes: "Axes") -> None:
+        active = self.population.active
+        seen, predicted = np.where(active > 0, active, np.nan)
+        axes.semilogy(seen, "o", markersize=4, label="data")
+        axes.semilogy(predicted, ".-", markersize=2, label=self._source)
+        floor = np.nanmin(seen) / 100
+        last = np.flatnonzero(active.max(axis=0) >= floor)[-1]
+        axes.set(xlim=(-0.5, last + 0.5), ylim=(floor, 1.5))
+        axes.locator_params(axis="x", integer=True)
+        axes.set(title="Number of active units", xlabel="units on", ylabel="chance")
+        axes.legend()
+
+    def _draw_triplets(self, axes: "Axes") -> None:
+        draw_agreement(axes, *self.population.triplets)
+        axes.locator_params(nbins=4)
+        axes.set(title="Triplet correlations, not fitted", xlabel="data", ylabel=self._source)
 
     def _draw_moments(self, axes: "Axes") -> None:
         draw_agreement(axes, self.clamped, self.free)
@@ -65,6 +105,7 @@ class CheckDetails(AbstractDetails):
         errors = self.standard_errors
         facts = {
             "moments": "exact" if errors is None else f"sampled, to ±{errors.max():.2g} or better",
+            "L2 penalty": self.penalty or None,
             "furthest apart": self.where,
             "KL(data ‖ model)": self.kl,
             "log-likelihood per row": self.log_likelihood,

@@ -57,6 +57,7 @@ class Contrast(eqx.Module):
     batch_size: int
     sweeps: int
     key: PRNGKeyArray
+    decay: Float[AnyArray, ""] | None
 
     def __call__(self, model: AbstractMachine, chains: Array | None, step: Int[Array, ""]) -> Step:
         batch_key, key = jax.random.split(self.key)
@@ -78,6 +79,10 @@ class Contrast(eqx.Module):
             gradient = model.with_vector(
                 model.statistics(free, shares) - model.statistics(clamped, shares)
             )
+        if self.decay is not None:
+            (by_weight, *by_bias), layout = jax.tree.flatten(gradient)
+            by_weight += self.decay * jax.tree.leaves(model)[0]
+            gradient = jax.tree.unflatten(layout, [by_weight, *by_bias])
         return Step(gradient, (), None if chains is None else free)
 
     def _by_layers(

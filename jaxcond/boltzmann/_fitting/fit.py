@@ -4,22 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 
 from ..._device.precision import float64_scope, on_device, to_float64, to_numpy
 from ..._errors import InputError
-from ..._input.validation import count, key_or_default, one_of
+from ..._input.validation import count, key_or_default, one_of, positive
 from ..._training.loop import run_chunks
 from ..._training.optimizers import Optimizer, checked_optimizer
 from .._machines.limits import MOST_STEPS, require_chains, sweep_work
 from .._machines.machine import AbstractMachine, Machine, checked_machine, in_one_dtype
 from .._machines.patterns import Patterns
+from .._machines.penalty import pull
 from .._sampling.gibbs import find_colouring
 from .._summed.exact import clamped_phase, free_phase, require_clamped, require_exact
 from .._summed.minimize import CONVERGED, Point, minimize
 from .centred import CentredAdam, with_matched_biases
 from .contrastive import Contrast, bounds_of, first_chains
+from .matching import match_moments, rounds_for
 
 Visit = Callable[[int, Point], None]
 
@@ -36,6 +39,7 @@ def fit(
     method: str = "exact",
     key: PRNGKeyArray | None = None,
     weights: Float[ArrayLike, " rows"] | None = None,
+    penalty: float = 0,
     steps: int | None = None,
     optimizer: Optimizer | None = None,
     batch_size: int | None = None,
@@ -53,10 +57,33 @@ def fit(
       starts biases that are all 0 from the data's rates. Its batches have 1000 rows, and down to
       100 for a large model. With your own `optimizer` they have 100.
 
-    `callback(step, model)` sees the model along the way.
+    With all units visible and the default optimizer, `"pcd"` uses the moments of all rows. Unless
+    `steps` is given, it goes on until the model's agree with them within their sampling error, for
+    at most 30,000 steps. Its chains start from the data, so `check` the result for other modes.
+
+    **Arguments:**
+
+    - `model`, `data`, `weights`: the start, rows of 0 and 1, and optionally each row's count.
+    - `penalty`: takes `penalty`/2 times the sum of the squared weights from the log-likelihood of
+      all rows. That is a normal prior of variance 1/`penalty` on each weight, and none on a bias.
+    - `method`, `steps`, `optimizer`, `batch_size`, `sweeps`: as above.
+    - `key`: the chains' random key.
+    - `callback`: `callback(step, model)` sees the model along the way.
+
+    **Returns:** the fitted model.
+
+    ```python
+    import jax
+    from jaxcond import boltzmann
+
+    never_together = [[0, 0], [0, 1], [1, 0]]
+    start = boltzmann.BoltzmannMachine.random(2, key=jax.random.key(0))
+    assert -1 < boltzmann.fit(start, never_together, penalty=1).weights[0, 1] < 0
+    ```
     """
     method = one_of("method", method, DEFAULT_STEPS)
-    patterns = Patterns.of(data, weights, checked_machine(model).visible)
+    patterns, rows = Patterns.counted(data, weights, checked_machine(model).visible)
+    decay, is_open_ended = positive("penalty", penalty, or_zero=True) / rows, steps is None
     steps = DEFAULT_STEPS[method] if steps is None else count("steps", steps, most=MOST_STEPS)
     key = key_or_default(key)
 
@@ -74,10 +101,16 @@ def fit(
         )
         if optimizer is None:
             model = with_matched_biases(model, patterns)
-            optimizer = on_device(CentredAdam(in_one_dtype(model), patterns, steps))
+            if method == "pcd" and not model.hidden:
+                rounds = rounds_for(model, *sizes) if is_open_ended else (steps,)
+                return model.with_vector(
+                    match_moments(model, patterns, rows, decay, rounds, *sizes, key, visit)
+                )
+            optimizer = on_device(CentredAdam(in_one_dtype(model), patterns, steps, decay=decay))
         vector = _contrast(
             model,
             patterns,
+            decay,
             method == "pcd",
             checked_optimizer(optimizer),
             steps,
@@ -92,7 +125,7 @@ def fit(
             precise = require_exact(to_float64(model))
             require_clamped(model, patterns)
             vector = (_maximise if method == "exact" else _alternate)(
-                precise, patterns, steps, visit
+                precise, patterns, decay, steps, visit
             )
     return model.with_vector(vector)
 
@@ -101,17 +134,19 @@ def default_batch_size(model: AbstractMachine) -> int:
     return int(np.clip(_BATCH_WORK // sweep_work(model, 1), *_BATCH_SIZES))
 
 
-def _maximise(model: Any, data: Patterns, steps: int, visit: Visit) -> Point:
+def _maximise(model: Any, data: Patterns, decay: float, steps: int, visit: Visit) -> Point:
     target = on_device(data) if model.hidden else np.asarray(clamped_phase(model, data)[1])
     counter = itertools.count(1)
-    best = minimize(model, target, steps, visit=lambda point: visit(next(counter), point))
+    best = minimize(
+        model, target, steps, visit=lambda point: visit(next(counter), point), decay=decay
+    )
     # An idle hidden unit is a stationary point too, and so flat that it holds a search.
     generator = np.random.default_rng(0)
     for _ in range(_NUDGES if model.hidden and best[2] <= CONVERGED else 0):
         if not _has_idle_unit(model.with_vector(best[0])):
             break
         nudged = best[0] + _NUDGE * generator.normal(size=best[0].shape)
-        trial = minimize(model.with_vector(nudged), target, steps)
+        trial = minimize(model.with_vector(nudged), target, steps, decay=decay)
         if trial[1] < best[1] - 1e-6:
             best = trial
     visit(next(counter), best[0])
@@ -128,15 +163,16 @@ def _has_idle_unit(model: Any) -> bool:
     return bool(np.any((strongest < 1) | (np.minimum(means, 1 - means) < 1e-3)))
 
 
-def _alternate(model: Any, data: Patterns, steps: int, visit: Visit) -> Point:
+def _alternate(model: Any, data: Patterns, decay: float, steps: int, visit: Visit) -> Point:
     for step in range(1, steps + 1):
         clamped = np.asarray(clamped_phase(model, data)[1])
-        gap = float(np.abs(clamped - np.asarray(free_phase(model)[1])).max())
+        free = np.asarray(free_phase(model)[1]) + pull(model, model.to_vector(), decay)
+        gap = float(np.abs(clamped - free).max())
         if gap <= CONVERGED:
             break
         # The target is about to move, so a close match to it is wasted.
         goal = max(CONVERGED / 4, gap / 100 if model.hidden else 0)
-        model = model.with_vector(minimize(model, clamped, goal=goal)[0])
+        model = model.with_vector(minimize(model, clamped, goal=goal, decay=decay)[0])
         visit(step, model.to_vector())
     return model.to_vector()
 
@@ -144,6 +180,7 @@ def _alternate(model: Any, data: Patterns, steps: int, visit: Visit) -> Point:
 def _contrast(
     model: Any,
     data: Patterns,
+    decay: float,
     is_persistent: bool,
     optimizer: Optimizer,
     steps: int,
@@ -154,9 +191,9 @@ def _contrast(
 ) -> Point:
     colouring, model = find_colouring(model, is_fixed=False), in_one_dtype(model)
     start_key, key = jax.random.split(key)
-    rule = Contrast(
-        colouring, *on_device((data.rows, bounds_of(data.shares))), batch_size, sweeps, key
-    )
+    rows, bounds = on_device((data.rows, bounds_of(data.shares)))
+    strength = jnp.asarray(decay, model.weights.dtype) if decay else None
+    rule = Contrast(colouring, rows, bounds, batch_size, sweeps, key, strength)
     chains = first_chains(model, batch_size, start_key) if is_persistent else None
     for chunk in run_chunks(
         rule, model, optimizer, steps, state=chains, length=-(-steps // _REPORTS)

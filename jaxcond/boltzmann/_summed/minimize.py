@@ -9,6 +9,7 @@ from scipy import optimize
 from scipy.sparse import linalg
 
 from .._machines.patterns import Patterns
+from .._machines.penalty import pull
 from .exact import clamped_phase, free_phase
 
 Point = Float[np.ndarray, " parameters"]
@@ -26,9 +27,11 @@ def minimize(
     *,
     goal: float = CONVERGED / 4,
     visit: Callable[[Point], None] | None = None,
+    decay: float = 0,
 ) -> tuple[Point, float, float]:
     """Minimises log Z less the target's mean score, from `model`. Call it in the float64 scope.
 
+    `decay` adds half of it times the squared weights.
     Gives the last point, its value and its gradient's largest entry.
     """
 
@@ -39,7 +42,9 @@ def minimize(
             score, clamped = clamped_phase(moved, target)
         else:
             score, clamped = vector @ target, target
-        return float(log_sum) - float(score), np.asarray(free) - np.asarray(clamped)
+        pulled = pull(model, vector, decay)
+        value = float(log_sum) - float(score) + vector @ pulled / 2
+        return value, np.asarray(free) - np.asarray(clamped) + pulled
 
     options = {
         "maxiter": iterations,
