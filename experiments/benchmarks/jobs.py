@@ -325,6 +325,18 @@ family(
 )
 
 
+def subjects(points):
+    return np.stack([squareform(pdist(own)) for own in normal(points, 3) + normal(20, points, 3)])
+
+
+family(
+    "points",
+    (37, 370),
+    lambda points: [subjects(points)],
+    {"mds.check_subjects": partial(mds.check_subjects, kind="distance")},
+)
+
+
 def additive(side):
     return np.add.outer(*normal(2, side))
 
@@ -339,6 +351,12 @@ def objects(count):
 
 
 family("rows and columns", (5, 23), lambda n: [additive(n)], {"conjoint.check": conjoint.check})
+family(
+    "cells",
+    (25, 256),
+    lambda cells: [additive(round(cells**0.5)) + normal(40, *[round(cells**0.5)] * 2)],
+    {"conjoint.check_ratings": conjoint.check_ratings},
+)
 family("trials", (900, 130_000), trials, {"conjoint.check_trials": conjoint.check_trials})
 family("objects", (17, 230), objects, {"conjoint.minkowski": conjoint.minkowski})
 
@@ -416,6 +434,12 @@ def bits(rows):
     return saved(pd.DataFrame((normal(rows, 13) > 0).astype(int)).add_prefix("unit"))
 
 
+def saved_machine(units):
+    frame = pd.DataFrame(machine(units)[0].weights).add_prefix("w")
+    firsts = pd.DataFrame({"unit": frame.columns, "hidden": 0, "bias": -4.0})
+    return saved(firsts.join(frame))
+
+
 def trial_list(count):
     first, second, chosen = trials(count)
     return saved(
@@ -452,8 +476,12 @@ family(
     },
 )
 family("rows", ROWS, bits, {"files.read_binary": files.read_binary})
+family("units", (100, 1000), saved_machine, {"files.read_couplings": files.read_couplings})
 family("trials", ROWS, trial_list, {"files.read_design": files.read_design})
 family("points", (37, 2100), square, {"files.read_dissimilarities": files.read_dissimilarities})
+family(
+    "points", (37, 370), square, {"files.read_subjects": lambda path: files.read_subjects([path])}
+)
 family(
     "units",
     (70, 1300),

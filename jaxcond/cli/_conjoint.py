@@ -13,7 +13,7 @@ Stimulus = Annotated[
 
 def conjoint(
     file: Annotated[
-        Path | None, typer.Argument(help="A two-way table, or a list of paired comparisons.")
+        Path | None, typer.Argument(help="A two-way table, or a list of ratings or of choices.")
     ] = None,
     ties: Annotated[str, typer.Option(help="equal, or ignore: ties say nothing.")] = "equal",
     counts: Annotated[
@@ -26,6 +26,13 @@ def conjoint(
     first_code: Annotated[
         str | None, typer.Option(help="Trials: the response that means the first was chosen.")
     ] = None,
+    subject: Annotated[
+        str | None, typer.Option(help="Ratings: the column of subjects or repeats.")
+    ] = None,
+    factors: Annotated[
+        list[str] | None, typer.Option(help="Ratings: the two factors' columns, as ROW,COLUMN.")
+    ] = None,
+    rating: Annotated[str | None, typer.Option(help="Ratings: the column of ratings.")] = None,
     header: Annotated[
         bool | None, typer.Option("--header/--no-header", help="The first line holds labels.")
     ] = None,
@@ -36,13 +43,13 @@ def conjoint(
     decimal: options.Decimal = None,
     ignore: options.Ignore = None,
     tolerance: Annotated[
-        float, typer.Option(help="For noisy data: the largest misfit in probability that holds.")
+        float, typer.Option(help="For noisy data: the largest misfit that holds.")
     ] = 0.05,
     level: Annotated[float, typer.Option(help="For noisy data: the false-alarm rate.")] = 0.01,
 ) -> options.Result:
     """Is an order that of a row scale plus a column scale?"""
     from .. import conjoint as topic
-    from ..files import Trials, read_design
+    from ..files import Ratings, Trials, read_design
 
     if counts and counts.isdecimal() and float(counts) > 1e15:
         raise InputError("--counts is a number of trials, of at most 10^15.")
@@ -65,7 +72,17 @@ def conjoint(
             row_labels=row_labels,
             decimal=decimal,
             ignore=ignore or (),
+            subject=subject,
+            factors=factors or (),
+            rating=rating,
         )
+        if isinstance(data, Ratings):
+            if trials is not None:
+                raise InputError(f"{file} is a list of ratings. Leave out --counts {trials}.")
+            report = topic.check_ratings(
+                data.ratings, rows=data.rows, columns=data.columns, **limits
+            )
+            return report.with_notes(data.notes)
         if trials is not None and (isinstance(data, Trials) or data.counts is not None):
             raise InputError(f"{file} counts its own trials. Leave out --counts {trials}.")
         if isinstance(data, Trials):

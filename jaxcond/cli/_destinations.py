@@ -7,7 +7,7 @@ from typing import Any
 from .._errors import InputError
 from .._output import REPORT_SUFFIXES, check_destination, is_same_file, is_sweep_name
 
-_OUTPUTS = {"out": REPORT_SUFFIXES, "coordinates": (".csv",)}
+_OUTPUTS = {"out": REPORT_SUFFIXES, "coordinates": (".csv",), "couplings": (".csv",)}
 
 
 def require_safe_outputs(options: dict[str, Any]) -> None:
@@ -24,7 +24,8 @@ def require_safe_outputs(options: dict[str, Any]) -> None:
 
 def _files_read(options: dict[str, Any]) -> dict[str | Path, str]:
     files: dict[str | Path, str] = {}
-    if source := options.get("file") or options.get("problem"):
+    sources = options.get("files") or [options.get("file") or options.get("problem")]
+    for source in filter(None, sources):
         files[os.path.expanduser(source)] = "the input"
     if module := (options.get("model") or "").rpartition(":")[0]:
         files[module if module.endswith(".py") else f"{module.replace('.', '/')}.py"] = "--model"

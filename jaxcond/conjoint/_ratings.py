@@ -70,10 +70,10 @@ def check_ratings(
     rated = rated[~np.isnan(rated).all(1)]
     differences = Differences.of(rated, epsilon(coarsest_dtype(values)))
     # Where ratings are missing, plain means would carry the offsets of those who gave them.
-    means = np.nanmean(rated) + differences.rise.mean(0)
+    means = np.nanmean(rated) + np.average(differences.rise, axis=0, weights=counts[present])
     table = np.full(present.shape, np.nan)
     table[present] = means
-    names = _names("rows", rows, len(table)), _names("columns", columns, table.shape[1])
+    names = _names("rows", rows, values.shape[1]), _names("columns", columns, values.shape[2])
     details = CheckDetails(table, *names, level=level, counts=counts)
 
     # An additive order fixes each pair's direction, so only one side of a pair can refute it.
@@ -96,10 +96,10 @@ def check_ratings(
     else:
         details = with_scales(details, np.split(scales, [len(table)]))
         verdict, reason = _judge_unrefuted(details, bound, tolerance)
-        if verdict != "holds":
-            unrefuted = Condition.undecided("No significant violation, so far.", "necessary")
-            conditions = dict.fromkeys(conditions, unrefuted)
         conditions["additive"] = Condition.of_verdict(verdict, bound, tolerance, reason)
+    if verdict != "holds":
+        unrefuted = Condition.undecided("No significant violation, so far.", "necessary")
+        conditions = {name: unrefuted if one.holds else one for name, one in conditions.items()}
     return report_of(
         claim="The true mean ratings are a rising function, of any shape, of a row value plus a "
         "column value, each to within the tolerance times their spread.",
@@ -131,7 +131,7 @@ def _validated(ratings: Any) -> np.ndarray:
             "and NaN for a missing one."
         )
     present = ~np.isnan(values).all(0)
-    if min(present.any(0).sum(), present.any(1).sum()) < 2:
+    if min(len(set(levels)) for levels in np.nonzero(present)) < 2:
         raise InputError("`ratings` is missing in all but one row or column. Give two of each.")
     return values
 

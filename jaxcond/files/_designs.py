@@ -1,4 +1,4 @@
-"""Two-factor designs: a two-way table, or a list of paired comparisons."""
+"""Two-factor designs: a two-way table, a list of ratings, or a list of paired comparisons."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .._errors import InputError
 from ._columns import find_columns
 from ._grid import read_grid
+from ._ratings import Ratings, as_ratings, is_list_of_ratings
 from ._source import FilePath
 from ._table import as_table
 from ._trials import Trials, as_trials
@@ -26,14 +27,32 @@ def read_design(
     row_labels: bool | None = None,
     decimal: str | None = None,
     ignore: Sequence[str] = (),
-) -> TwoWayTable | Trials:
-    """Read paired comparisons if a column holds responses, and otherwise a two-way table.
+    subject: str | None = None,
+    factors: Sequence[str] = (),
+    rating: str | None = None,
+) -> TwoWayTable | Trials | Ratings:
+    """Read a list of ratings or of paired comparisons, and otherwise a two-way table.
 
     `counts` and `response` name a column each. `first` and `second` name a stimulus's row-level and
     column-level columns, and `first_code` is the response that means the first was chosen.
+    `subject`, the two `factors` and `rating` name the columns of a list of ratings.
     """
     table = as_table(read_grid(path), decimal, header, ignore)
     answers = [column for column in table.columns if _RESPONSE.fullmatch(column.name)]
+    is_other = counts or response or first or second or row_labels is not None
+    if (subject or factors or rating) and is_other:
+        raise InputError(
+            "`--subject`, `--factors` and `--rating` are for a list of ratings. Leave out "
+            "`--counts`, `--response`, `--first`, `--second` and `--row-labels`."
+        )
+    has_choices = len(table.columns) >= 5 and any(len(set(c.values)) == 2 for c in answers)
+    if (
+        subject
+        or factors
+        or rating
+        or (not (is_other or has_choices) and is_list_of_ratings(table))
+    ):
+        return as_ratings(path, table, subject, factors, rating)
     if response:
         answers = find_columns(path, table, [response], "--response")
     elif len(table.columns) < 5:

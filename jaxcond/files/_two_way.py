@@ -122,7 +122,8 @@ def _pivoted(columns: list[Column], trials: np.ndarray | None, notes: list[str])
     cells = pandas.MultiIndex.from_arrays([column.levels() for column in columns[:2]])
     columns[1].refuse(
         cells.duplicated(),
-        "repeats a combination of levels. Give each cell once, or if this is a wide table, "
+        "repeats a combination of levels. Give each cell once, or for repeated ratings name "
+        "their column with `--rating`. If this is a wide table, "
         "use `--row-labels` or `--no-row-labels`.",
     )
 
