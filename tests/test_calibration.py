@@ -20,6 +20,7 @@ FAMILIES = harness.families()
 @pytest.mark.slow_cases(
     "policy.check",
     "policy.check(estimator)",
+    "policy.check(simulator)",
     "policy.compare",
     "deep_linear.check",
     "boltzmann.check_sampled",

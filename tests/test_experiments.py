@@ -33,6 +33,12 @@ LESSONS = {
         "broken": BREAKS,
     },
     "9_width_scaling": {"mistake": BREAKS, "broken": ("breaks", "own_updates")},
+    "10_token_estimators": {
+        "shrunk": BREAKS,
+        "rescaled": HOLDS,
+        "turned": BREAKS,
+        "broken": BREAKS,
+    },
 }
 
 
@@ -46,7 +52,7 @@ def run(tmp_path, monkeypatch):
 
 def test_every_script_is_tested_and_listed():
     lessons, studies = (sorted(EXPERIMENTS.glob(f"{name}/*.py")) for name in ("lessons", "studies"))
-    assert [path.stem for path in lessons] == list(LESSONS)
+    assert [path.stem for path in lessons] == sorted(LESSONS)
     assert [path.stem for path in studies] == [
         "digits_width",
         "frozen_lake_discount",
@@ -57,7 +63,9 @@ def test_every_script_is_tested_and_listed():
     assert all(f"({path.parent.name}/{path.name})" in readme for path in lessons + studies)
 
 
-@pytest.mark.slow_cases("2_tangent_kernel", "3_s_curve", "4_policy_gradient", "9_width_scaling")
+@pytest.mark.slow_cases(
+    "2_tangent_kernel", "3_s_curve", "4_policy_gradient", "9_width_scaling", "10_token_estimators"
+)
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_lesson_gives_the_verdicts_it_teaches(lesson, run, tmp_path):
     names = run(f"lessons/{lesson}")
@@ -68,6 +76,15 @@ def test_lesson_gives_the_verdicts_it_teaches(lesson, run, tmp_path):
         assert reports[name].verdict == verdict, name
         assert condition is None or condition in reports[name].failed, name
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_token_estimators_rescale_or_turn_as_the_lesson_says(run):
+    exact = run("lessons/10_token_estimators")["exact"]
+    assert exact["leave one out"][0] == pytest.approx(1, abs=1e-4)
+    assert exact["group mean"][0] == pytest.approx(1 - 1 / 4, abs=1e-4)
+    turned = [name for name, (_, angle) in exact.items() if angle > 0.01]
+    assert turned == ["deviation, both prompts", "deviation, graded rewards", "length"]
 
 
 @pytest.mark.slow

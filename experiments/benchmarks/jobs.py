@@ -218,6 +218,19 @@ def process(states):
     return policy.examples.random_mdp(states=states, key=key())
 
 
+def regulated(x, push, key):
+    return x + push, -(x @ x) - 0.1 * push @ push, False
+
+
+def controller(gains, x):
+    return -gains @ x, -0.5
+
+
+def regulator(horizon):
+    simulator = policy.Simulator(partial(jax.random.normal, shape=(2,)), regulated, 0.9, horizon)
+    return simulator, jax.tree_util.Partial(controller, 0.3 * jnp.eye(2))
+
+
 def played(episodes):
     mdp, actor = process(30)
     return mdp, actor, policy.rollout(mdp, actor, episodes=episodes, steps=50, key=key())
@@ -251,6 +264,12 @@ family(
     (300, 130_000),
     played,
     {"policy.reinforce": lambda mdp, actor, drawn: policy.reinforce(actor, drawn, mdp.discount)},
+)
+family(
+    "steps",
+    (10, 100),
+    regulator,
+    {"policy.check(simulator)": lambda *problem: policy.check(*problem, episodes=100_000)},
 )
 
 
@@ -410,7 +429,12 @@ family(
     "parameters",
     (30, 50_000),
     lambda size: [jax.tree_util.Partial(noisy, jnp.ones(size)), np.ones(size)],
-    {"probes.unbiased": lambda *pair: probes.unbiased(*pair, samples=2000, key=key())},
+    {
+        "probes.unbiased": lambda *pair: probes.unbiased(*pair, samples=2000, key=key()),
+        "probes.unbiased(up_to_scale)": lambda estimator, _: probes.unbiased(
+            estimator, estimator, samples=2000, key=key(), up_to_scale=True
+        ),
+    },
 )
 family(
     "errors",

@@ -10,6 +10,7 @@ from ._mdp import MDP
 from ._policies import LinearPolicy, MLPPolicy, TabularPolicy
 from ._results import CheckDetails
 from ._rollout import Episodes, rollout
+from ._simulator import Simulator
 from ._train import PolicyRun, train
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "LinearPolicy",
     "MLPPolicy",
     "PolicyRun",
+    "Simulator",
     "TabularPolicy",
     "check",
     "compare",

@@ -1,18 +1,21 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._device.precision import coarsest_dtype, on_device
+from .._device.tiles import even_size
 from .._errors import InputError
 from .._input.validation import count, key_or_default, positive
 from .._network.parameters import split_parameters
 from .._training.train import Progress
 from ..probes import UnbiasedDetails
-from ..probes._samples import Finding, Survey
+from ..probes._samples import Finding
 from ..report import Condition, Report
 from ._analysis import Analysis
 from ._conditions import (
@@ -28,23 +31,31 @@ from ._mdp import MDP, MOST_STEPS
 from ._parts import Update
 from ._policies import Policy
 from ._results import CheckDetails
-from ._sampled import Batches
+from ._sampled import Batches, chunk_size
+from ._simulated import Simulation
+from ._simulator import Simulator
 
 # Our own estimator is judged exactly, so by default it is sampled only for illustration.
 _USERS_EPISODES, _OWN_STEPS = 100_000, 2**21
 # By default an undecided estimator gets a second round, if this much may settle it.
 _SECOND_EPISODES, _SECOND_STEPS, _SECOND_NUMBERS = 2 * 10**6, 10**8, 10**9
 _MOST_EPISODES, _MOST_SAMPLED_STEPS = 10**9, 10**12
+# A simulator has this many steps in its first round, within the bounds on episodes.
+_SIMULATED_STEPS, _FEWEST_SIMULATED = 10**7, 2000
 _SAME = 1e-6
 _CAUSES = "derivative_rule", "unbiased", "conservative", "ascends"
 
+Round = TypeVar("Round", Batches, Simulation)
+Measured = TypeVar("Measured")
+
 
 def check(
-    mdp: MDP,
+    mdp: MDP | Simulator,
     policy: Policy,
     *,
     gamma_t: bool = True,
     estimator: Estimator | None = None,
+    up_to_scale: bool = False,
     episodes: int | None = None,
     batch_size: int = 1,
     steps: int | None = None,
@@ -65,6 +76,10 @@ def check(
 
     Episodes are cut at `steps`, by default late enough not to matter. `episodes` counts all that
     are drawn. For a user's estimator it is by default 100,000, and up to 2,000,000 more if needed.
+
+    For a `Simulator`, ∇J is sampled too, on as many independent episodes of the full horizon, and
+    its error enters the verdict. With `up_to_scale`, the update need only be a positive multiple of
+    ∇J. `details.multiple` is the factor, and `error` the sine of the angle between them.
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
     batch_size = count("batch_size", batch_size, most=_MOST_EPISODES)
@@ -73,18 +88,40 @@ def check(
     key = key_or_default(key)
     if estimator is not None and not callable(estimator):
         raise InputError("`estimator` must be a function of (policy, episodes, key).")
-    exact = Analysis.of(mdp, policy, trainable)
+    exact = None if isinstance(mdp, Simulator) else Analysis.of(mdp, policy, trainable)
     parameters, rest = on_device(split_parameters(policy, trainable))
     subject = f"REINFORCE {'with' if gamma_t else 'without'} γ^t"
+    wanted = "a positive multiple of ∇J" if up_to_scale else "∇J"
     report = functools.partial(
         Report.of,
         topic="policy",
         claim=f"At this policy, the expected update of {'the estimator' if estimator else subject} "
-        f"is ∇J, to within {100 * tolerance:.3g}%.",
+        f"is {wanted}, to within {100 * tolerance:.3g}%.",
         tolerance=tolerance,
         dtype=coarsest_dtype(parameters),
         causes=("horizon", *_CAUSES),
     )
+    if isinstance(mdp, Simulator):
+        judged = estimator or Reinforce(mdp.discount, np.bool_(gamma_t), trainable)
+        steps = steps or mdp.horizon
+        draw = SampledUpdate(on_device(mdp), parameters, rest, judged, batch_size, steps)
+        longest = max(steps, mdp.horizon)
+        usual = int(np.clip(_SIMULATED_STEPS // longest, _FEWEST_SIMULATED, _USERS_EPISODES))
+        samples = _batch_count(episodes or usual, batch_size, longest, False)
+        first = Simulation(mdp, draw, samples, key, tolerance, bool(up_to_scale), progress)
+        last, comparison, finding = _in_rounds(
+            first, Simulation.judge, draw, longest, level, episodes is None
+        )
+        verdict, reason, details, conditions = last.conclude(comparison, finding, level)
+        return report(
+            verdict=verdict,
+            reason=reason,
+            error=finding.error if math.isfinite(finding.error) or verdict == "breaks" else None,
+            conditions=conditions,
+            details=details,
+        )
+
+    assert exact is not None
     conditions = {
         name: Condition.undecided("J is not finite.")
         for name in ("unbiased", "conservative", "ascends")
@@ -112,7 +149,7 @@ def check(
     own = Reinforce(mdp.discount, np.bool_(gamma_t), trainable)
     draw = SampledUpdate(on_device(mdp), parameters, rest, own, batch_size, length.steps)
     samples = _batch_count(episodes, batch_size, length.steps, estimator is None)
-    batches = Batches(draw, cut, samples, key, tolerance, progress)
+    batches = Batches(draw, cut, samples, key, tolerance, progress, bool(up_to_scale))
     details = CheckDetails(
         exact.objective,
         gradient.vector * (not gradient.is_zero),
@@ -123,7 +160,9 @@ def check(
     if estimator is None:
         survey = batches.own_survey()
         details = dataclasses.replace(details, samples=UnbiasedDetails.of(survey))
-        verdict, reason, details, found = judge_exact(details, exact, gamma_t, steps, tolerance)
+        verdict, reason, details, found = judge_exact(
+            details, exact, gamma_t, steps, tolerance, bool(up_to_scale)
+        )
         is_cut = steps is not None or whole.infinite is not None
         # An update that was measured to be ∇J needs no second test of being a gradient.
         is_gradient = gamma_t and whole.bias_from(gradient, _SAME)[0] <= _SAME
@@ -144,13 +183,19 @@ def check(
             # The cut is then our choice, and no fault of the estimator.
             rounding = gradient.rounding + np.abs(cut.vector - whole.vector)
             gradient = dataclasses.replace(gradient, rounding=rounding)
-        survey, finding = _judge_estimator(batches, estimator, gradient, level, episodes is None)
+        _, measured, finding = _in_rounds(
+            batches,
+            lambda batches, level: batches.judge(estimator, gradient, level),
+            draw,
+            length.steps,
+            level,
+            episodes is None,
+        )
         if finding.verdict == "holds" and not length.is_enough:
             reason = f"Episodes are not over after {length.steps} steps. Raise `steps`."
             finding = Finding("undecided", reason, finding.error)
-        details = dataclasses.replace(details, samples=UnbiasedDetails.of(survey))
         verdict, reason, details, found = judge_sampled(
-            details, exact, length.steps, survey, finding, level
+            details, exact, length.steps, measured, finding, level
         )
         symmetry = exact.symmetry(False, length.steps) if details.cause == "no_gamma_t" else None
 
@@ -204,27 +249,30 @@ def _batch_count(episodes: int | None, batch_size: int, steps: int, is_own: bool
     return episodes // batch_size
 
 
-def _judge_estimator(
-    batches: Batches, estimator: Estimator, gradient: Update, level: float, may_grow: bool
-) -> tuple[Survey, Finding]:
-    """Two rounds share the level."""
+def _in_rounds(
+    first: Round,
+    judge: Callable[[Round, float], tuple[Measured, Finding]],
+    draw: SampledUpdate,
+    steps: int,
+    level: float,
+    may_grow: bool,
+) -> tuple[Round, Measured, Finding]:
+    """The last round and what it found. Two rounds share the level."""
     level = level / 2 if may_grow else level
-    survey, finding = batches.judge(estimator, gradient, level)
-    size, steps = batches.own.batch_size, batches.own.steps
+    measured, finding = judge(first, level)
+    size = sum(leaf.size for leaf in jax.tree.leaves(draw.parameters))
     most = min(
-        min(_SECOND_EPISODES, _SECOND_STEPS // steps) // size,
-        _SECOND_NUMBERS // gradient.vector.size,
+        min(_SECOND_EPISODES, _SECOND_STEPS // steps) // draw.batch_size, _SECOND_NUMBERS // size
     )
     # `needed` has a safety factor, so half of it is worth a try.
-    if not (may_grow and max(finding.needed / 2, 2 * batches.samples) <= most):
-        return survey, finding
+    if not (may_grow and max(finding.needed / 2, 2 * first.samples) <= most):
+        return first, measured, finding
     # A whole number of the first round's chunks, so that nothing compiles again.
-    chunk = 2 * survey.sampler.chunk
-    samples = math.ceil(min(finding.needed, most) / chunk) * chunk
+    chunk = even_size(math.ceil(first.samples / 2), chunk_size(draw.batch_size * steps, size))
     more = dataclasses.replace(
-        batches,
-        samples=samples,
-        chunk=survey.sampler.chunk,
-        key=jax.random.fold_in(batches.key, 2**32 - 1),
+        first,
+        samples=math.ceil(min(finding.needed, most) / (2 * chunk)) * 2 * chunk,
+        chunk=chunk,
+        key=jax.random.fold_in(first.key, 2**32 - 1),
     )
-    return more.judge(estimator, gradient, level)
+    return more, *judge(more, level)

@@ -5,19 +5,26 @@ import math
 
 import numpy as np
 
-from .._stats.estimate import errors_in_margin, student_quantile
+from .._stats.estimate import Estimate, errors_in_margin, student_quantile
 from .._stats.norms import cosine
-from ..probes._samples import Finding, Survey
+from ..probes import UnbiasedDetails
+from ..probes._samples import Comparison, Finding, Survey
 from ..report import Condition, Report, Verdict
 from ._analysis import Analysis
-from ._diagnosis import matching_cause
+from ._diagnosis import matching_cause, matching_direction
+from ._parts import Update
 from ._results import CheckDetails
 
 Judgement = tuple[Verdict, str, CheckDetails, dict[str, Condition]]
 
 
 def judge_exact(
-    details: CheckDetails, exact: Analysis, gamma_t: bool, steps: int | None, tolerance: float
+    details: CheckDetails,
+    exact: Analysis,
+    gamma_t: bool,
+    steps: int | None,
+    tolerance: float,
+    up_to_scale: bool,
 ) -> Judgement:
     gradient, update = exact.gradient, exact.update(gamma_t, steps)
     details = dataclasses.replace(
@@ -29,13 +36,16 @@ def judge_exact(
         )
         nothing = {name: Condition.undecided(reason) for name in ("unbiased", "ascends")}
         return "undecided", reason, details, nothing
-    bias, coordinate = update.bias_from(gradient, tolerance)
+    gap = Update.turn_from if up_to_scale else Update.bias_from
+    (bias, coordinate), factor = gap(update, gradient, tolerance), update.factor_along(gradient)
+    if factor is not None:
+        details = dataclasses.replace(details, multiple=Estimate(factor, factor, factor))
     angle = None if gradient.is_zero or update.is_zero else cosine(update.vector, gradient.vector)
     cause, remedy = None, "The expected update is not ∇J."
     if (
         bias > tolerance
         and not gamma_t
-        and exact.update(False).bias_from(exact.update(True), tolerance)[0] > tolerance
+        and gap(exact.update(False), exact.update(True), tolerance)[0] > tolerance
     ):
         cause = "no_gamma_t"
         remedy = (
@@ -51,7 +61,11 @@ def judge_exact(
     }
     details = dataclasses.replace(details, relative_bias=bias, cosine=angle, cause=cause)
     reason = f"The exact expected update differs from ∇J by {bias:.3g} of its norm."
-    if coordinate is not None:
+    if up_to_scale and factor is not None:
+        where = "" if coordinate is None else f" at {exact.layout.coordinate(coordinate)}"
+        rest = f". With it divided out, the exact expected update is off by {bias:.3g}{where}."
+        reason = f"The factor is {factor:.3g}{rest if factor > 0 else ', which is not positive.'}"
+    elif coordinate is not None:
         reason = (
             f"For {exact.layout.coordinate(coordinate)} = "
             f"{gradient.vector[coordinate]:.4g}, the exact expected update has "
@@ -70,31 +84,47 @@ def judge_sampled(
     details: CheckDetails,
     exact: Analysis,
     steps: int,
-    survey: Survey,
+    measured: Survey | Comparison,
     finding: Finding,
     level: float,
 ) -> Judgement:
-    samples, gradient = details.samples, survey.target.exact
-    assert samples is not None
+    if isinstance(measured, Comparison):
+        survey, samples = measured.survey, UnbiasedDetails.of_comparison(measured)
+    else:
+        survey, samples = measured, UnbiasedDetails.of(measured)
     cause, sentence = None, ""
     if finding.verdict == "breaks" and math.isfinite(finding.error):
         cut, dropped = (exact.update(gamma_t, steps).vector for gamma_t in (True, False))
-        cause, sentence = matching_cause(survey, cut, dropped, steps)
+        if isinstance(measured, Comparison):
+            cause, sentence = matching_direction(measured, cut, dropped)
+        else:
+            cause, sentence = matching_cause(survey, cut, dropped, steps)
         if cause == "cut" and (details.cut_bias or 0) <= survey.target.tolerance / 2:
             cause, sentence = None, "It matches the update by the policy's own autodiff."
     remedy = f"The update is biased. {sentence or finding.reason}"
     condition = finding.as_condition(survey.target.tolerance, remedy)
-    angle, rises = cosine(samples.mean, gradient), None
+    angle = cosine(samples.mean, survey.target.exact)
+    details = dataclasses.replace(
+        details,
+        update=samples.mean,
+        relative_bias=finding.error,
+        cosine=angle,
+        cause=cause,
+        samples=samples,
+        multiple=samples.multiple,
+    )
+    conditions = {"unbiased": condition, "ascends": ascends_by_samples(samples, angle, level)}
+    return finding.verdict, f"{finding.reason} {sentence}".strip(), details, conditions
+
+
+def ascends_by_samples(samples: UnbiasedDetails, angle: float | None, level: float) -> Condition:
+    rises = None
     if samples.multiple is not None:
         margin = samples.multiple.high - samples.multiple.value
         spread = margin / errors_in_margin(math.inf)
         if abs(samples.multiple.value) > student_quantile(level, samples.samples - 1) * spread:
             rises = samples.multiple.value > 0
-    details = dataclasses.replace(
-        details, update=samples.mean, relative_bias=finding.error, cosine=angle, cause=cause
-    )
-    conditions = {"unbiased": condition, "ascends": _ascends(rises, angle)}
-    return finding.verdict, f"{finding.reason} {sentence}".strip(), details, conditions
+    return _ascends(rises, angle)
 
 
 def _ascends(holds: bool | None, angle: float | None) -> Condition:

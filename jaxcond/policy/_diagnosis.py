@@ -1,15 +1,18 @@
 """Comparing a biased estimator's mean with the wrong updates that are known exactly."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from .._stats.estimate import student_quantile
 from .._stats.norms import Vector, norm
-from ..probes._samples import Survey
+from ..probes._samples import Comparison, Survey
 
 # How often noise may hide a true match, and how close two updates are when they are the same.
 _MISSED, _SAME = 1e-3, 1e-3
+CUT = "It matches the gradient on cut episodes: raise `steps`, or bootstrap."
+NO_GAMMA_T = "It matches the update without γ^t: weight step t's term by γ^t."
 
 
 @np.errstate(all="ignore")
@@ -36,10 +39,7 @@ def matching_cause(
         is_better = misfit(gradient) ** 2 - misfit(candidate) ** 2 > limit**2 / 2
         return bool(is_near and is_better and np.abs(scores).max() <= limit)
 
-    known = [
-        ("cut", "It matches the gradient on cut episodes: raise `steps`, or bootstrap.", cut),
-        ("no_gamma_t", "It matches the update without γ^t: weight step t's term by γ^t.", dropped),
-    ]
+    known = [("cut", CUT, cut), ("no_gamma_t", NO_GAMMA_T, dropped)]
     if found := [item for item in known if matches(item[2])]:
         # Where γ is 1, or hardly matters, dropping γ^t explains nothing that the cut does not.
         is_tie = abs(misfit(cut) ** 2 - misfit(dropped) ** 2) < 1
@@ -71,3 +71,13 @@ def matching_cause(
         "The cause is not known: it is not the update without γ^t, the gradient on cut episodes, "
         "or a multiple of ∇J."
     )
+
+
+def matching_direction(broken: Comparison, cut: Vector, dropped: Vector) -> tuple[str | None, str]:
+    """The same, where only the direction counts."""
+    for name, sentence, vector in ("cut", CUT, cut), ("no_gamma_t", NO_GAMMA_T, dropped):
+        target = dataclasses.replace(broken.survey.target, exact=vector)
+        candidate = Comparison.of(broken.draws, target, None, up_to_scale=True)
+        if (candidate.factor or 0) > 0 and candidate.explains(broken):
+            return name, sentence
+    return None, "The cause is not known."

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._device.precision import full_products, is_concrete, working_dtype
+from .._device.precision import full_products, is_concrete
 from .._errors import InputError
 from .._input.validation import one_of, real_array
 from .._network.parameters import as_complex, as_real, join_parameters, split_parameters
+from ._actions import Choice, choice_in, log_densities
 from ._exact import Flag
 from ._mdp import MDP, checked_discount
-from ._policies import Policy, limited, logits_at
+from ._policies import Policy
 from ._rollout import Episodes, rollout
+from ._simulator import Simulator
 
 Estimator = Callable[[Any, Episodes, PRNGKeyArray], PyTree]
 PerStep = Float[Array, " steps"]
@@ -31,7 +33,7 @@ def reinforce(
     *,
     gamma_t: bool = True,
     form: str = "reward_to_go",
-    baseline: Float[ArrayLike, " states"] | None = None,
+    baseline: Float[ArrayLike, " states"] | Callable[[Any], ArrayLike] | None = None,
     gae_lambda: float | None = None,
     trainable: PyTree | None = None,
 ) -> PyTree:
@@ -43,26 +45,42 @@ def reinforce(
     - `"trajectory"`: G₀/γ^t, so that with γ^t the update is G₀·Σ_t ∇log π.
     - `"past"`: the difference of those two, which has mean 0.
 
-    A `baseline` V, one value per state, is subtracted from Ψ_t. With `gae_lambda` as well,
-    Ψ_t = Σ_k (γλ)^k δ_{t+k}, where δ_t = r_t + γV(s_{t+1}) − V(s_t) (Schulman et al. 2016). That is
-    unbiased if V is the true value, and it alone makes up for an episode that was cut.
+    A `baseline` V, one value per state or a function of the state, is subtracted from Ψ_t. With
+    `gae_lambda` as well, Ψ_t = Σ_k (γλ)^k δ_{t+k}, where δ_t = r_t + γV(s_{t+1}) − V(s_t)
+    (Schulman et al. 2016). That is unbiased if V is the true value, and it alone makes up for an
+    episode that was cut.
     """
     form, discount = one_of("form", form, FORMS), checked_discount(discount)
-    shapes = {jnp.shape(part) for part in episodes} if isinstance(episodes, Episodes) else {()}
-    if len(shapes) != 1 or len(shapes.pop()) != 2:
+    if not _is_aligned(episodes):
         raise InputError("`episodes` must be an `Episodes` whose arrays are all (episodes, steps).")
-    table = None if baseline is None else real_array("baseline", baseline)
-    states = getattr(policy, "states", None)
-    if table is not None and (
-        table.ndim != 1 or (isinstance(states, int) and len(table) != states)
-    ):
-        raise InputError(f"`baseline` must have one value for each state, not shape {table.shape}.")
-    if gae_lambda is not None and (table is None or form != "reward_to_go"):
+    if baseline is not None and not callable(baseline):
+        baseline = _checked_table(baseline, policy, episodes)
+    if gae_lambda is not None and (baseline is None or form != "reward_to_go"):
         raise InputError("`gae_lambda` needs a `baseline`, such as `policy.values`, and no `form`.")
     trace = None if gae_lambda is None else checked_discount(gae_lambda, "gae_lambda")
     flag = np.bool_(gamma_t) if is_concrete(gamma_t) else gamma_t
     parts = split_parameters(policy, trainable)
-    return as_complex(_reinforce(*parts, episodes, discount, flag, form, table, trace))
+    return as_complex(_reinforce(*parts, episodes, discount, flag, form, baseline, trace))
+
+
+def _is_aligned(episodes: Any) -> bool:
+    if not isinstance(episodes, Episodes) or len(shape := jnp.shape(episodes.mask)) != 2:
+        return False
+    leading = {jnp.shape(leaf)[:2] for leaf in jax.tree.leaves(episodes)}
+    return leading | {jnp.shape(episodes.rewards), jnp.shape(episodes.terminated)} == {shape}
+
+
+def _are_indices(states: PyTree) -> bool:
+    return eqx.is_array(states) and states.ndim == 2 and jnp.issubdtype(states.dtype, jnp.integer)
+
+
+def _checked_table(baseline: Any, policy: Policy, episodes: Episodes) -> Any:
+    if not _are_indices(episodes.states):
+        raise InputError("These states are not indices, so `baseline` must be a function of one.")
+    table, states = real_array("baseline", baseline), getattr(policy, "states", None)
+    if table.ndim != 1 or (isinstance(states, int) and len(table) != states):
+        raise InputError(f"`baseline` must have one value for each state, not shape {table.shape}.")
+    return table
 
 
 def _sums_ahead(terms: PerStep, decay: Array) -> PerStep:
@@ -80,7 +98,12 @@ def _weights(
     powers = discount ** jnp.arange(len(rewards), dtype=discount.dtype)
     factors = jnp.where(gamma_t, powers, 1)
 
-    def value(states: Array) -> Array:
+    def value(states: PyTree) -> Array:
+        if callable(baseline):
+            values = jnp.asarray(jax.vmap(baseline)(states), discount.dtype)
+            if values.size != len(rewards):
+                raise InputError("`baseline(state)` must return one number.")
+            return values.ravel()
         # A baseline that is too short gives NaN, and not its last entry.
         return baseline.astype(discount.dtype).at[states].get(mode="fill")
 
@@ -108,22 +131,43 @@ def _reinforce(
     baseline: Any,
     trace: Any,
 ) -> PyTree:
+    def choices(parameters: PyTree) -> Choice:
+        return choices_along(join_parameters(parameters, rest), episodes)
+
+    def weights(dtype: np.dtype) -> Array:
+        options = discount.astype(dtype), gamma_t, form, baseline, trace
+        return jax.vmap(lambda episode: _weights(episode, *options))(episodes)
+
+    return weighted_scores(choices, parameters, episodes, weights)
+
+
+def choices_along(policy: Policy, episodes: Episodes) -> Choice:
+    """The policy's output at every step of every episode, along one axis."""
+
+    def visited(leaf: Array) -> Array:
+        if not _are_indices(episodes.states):
+            # The state that ended an episode may be one where the policy has no derivative.
+            mask = episodes.mask.reshape(episodes.mask.shape + (1,) * (leaf.ndim - 2))
+            leaf = jnp.where(mask, leaf, leaf[:, :1])
+        return leaf.reshape(episodes.mask.size, *leaf.shape[2:])
+
+    return jax.vmap(lambda state: choice_in(policy, state))(jax.tree.map(visited, episodes.states))
+
+
+def weighted_scores(
+    choices: Callable[[PyTree], Choice],
+    parameters: PyTree,
+    episodes: Episodes,
+    weights: Callable[[np.dtype], Float[Array, "episodes steps"]],
+) -> PyTree:
+    """The mean over episodes of Σ_t weight·∇log π. `weights` takes the policy's dtype."""
     mask = episodes.mask.ravel()
-
-    def log_probabilities(parameters: PyTree) -> Array:
-        logits = logits_at(join_parameters(parameters, rest), episodes.states.ravel())
-        logits = logits.astype(working_dtype(logits))
-        return jax.nn.log_softmax(jnp.where(mask[:, None], limited(logits), 0))
-
+    actions = episodes.actions.reshape(mask.size, *episodes.actions.shape[2:])
     with full_products():
-        table, pull_back = jax.vjp(log_probabilities, parameters)
-        options = discount.astype(table.dtype), gamma_t, form, baseline, trace
-        weights = jax.vmap(lambda episode: _weights(episode, *options))(episodes).ravel()
+        logs, pull_back = jax.vjp(lambda at: log_densities(choices(at), actions, mask), parameters)
         # Through the pull-back, so that a masked action's −∞ never meets a weight.
-        taken = mask[:, None] & (
-            episodes.actions.reshape(-1, 1) == jnp.arange(table.shape[1])[None]
-        )
-        return pull_back(jnp.where(taken, weights[:, None], 0) / len(episodes.mask))[0]
+        terms = jnp.where(mask, weights(logs.dtype).ravel(), 0).astype(logs.dtype)
+        return pull_back(terms / len(episodes.mask))[0]
 
 
 @final
@@ -143,7 +187,7 @@ class Reinforce(eqx.Module):
 class SampledUpdate(eqx.Module):
     """One batch of episodes and an estimator's update from it, shaped like the parameters."""
 
-    mdp: MDP
+    mdp: MDP | Simulator
     parameters: PyTree
     rest: PyTree
     estimator: Estimator

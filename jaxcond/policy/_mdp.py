@@ -102,6 +102,7 @@ def checked_mdp(mdp: Any) -> MDP:
     if not isinstance(mdp, MDP):
         raise InputError(
             f"`mdp` must be an MDP, not {type(mdp).__name__}. For an environment, use "
-            "`MDP.from_gymnasium`."
+            "`MDP.from_gymnasium`. A `Simulator` has no exact answers, and goes only to `rollout` "
+            "and `check`."
         )
     return mdp

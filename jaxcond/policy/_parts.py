@@ -52,6 +52,23 @@ class Update:
             return 0.0 if self.is_zero else math.inf
         return norm(self.vector - target.vector) / norm(target.vector)
 
+    def factor_along(self, target: "Update") -> float | None:
+        length = norm(target.vector)
+        if target.is_zero or not math.isfinite(length + norm(self.vector)):
+            return None
+        return 0.0 if self.is_zero else float(self.vector @ (target.vector / length) / length)
+
+    def turn_from(self, target: "Update", tolerance: float) -> tuple[float, int | None]:
+        """As `bias_from`, up to a positive factor. The whole gap is the sine of the angle."""
+        factor = self.factor_along(target)
+        if factor is None:
+            return self.bias_from(target, tolerance)
+        if factor <= 0:
+            return 1.0, None
+        unit = norm(self.vector) / norm(target.vector)
+        turned = target.vector + (self.vector - factor * target.vector) / unit
+        return Update(turned, self.sizes / unit, self.rounding / unit).bias_from(target, tolerance)
+
     def bias_from(self, target: "Update", tolerance: float) -> tuple[float, int | None]:
         """That gap, unless it is within the tolerance and some coordinate's own gap is not.
 

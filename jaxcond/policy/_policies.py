@@ -17,7 +17,8 @@ from .._network.parameters import FixedArray
 from ..nn import MLP
 from ._mdp import MDP
 
-Policy = Callable[[Int[Array, ""]], Float[Array, " actions"]]
+# In a `Simulator`, it takes the state itself, and may return a mean and a log deviation.
+Policy = Callable[[Any], Any]
 
 
 def _features(value: Any, axes: tuple[str, ...]) -> FixedArray:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from jaxtyping import Float
 
+from .._stats.estimate import Estimate
 from ..probes import UnbiasedDetails
 from ..report import AbstractDetails, Panel, Table, draw_agreement
 
@@ -20,7 +21,11 @@ class CheckDetails(AbstractDetails):
     `asymmetry` is |Jᵢⱼ − Jⱼᵢ| for the least symmetric pair in its Jacobian J, and `cut_bias` is
     what cutting episodes at `steps` changes. `cause` is `"no_gamma_t"`, `"multiple"`, `"cut"` or
     `None`. `samples` compares sampled updates with their exact mean, or for a user's estimator with
-    ∇J.
+    ∇J. `multiple` is the update's component along ∇J, in units of ∇J: the factor that
+    `up_to_scale` leaves free.
+
+    For a simulator, `gradient` is sampled too, with the error `samples.reference_error`, and
+    `objective` is the mean return of 256 episodes.
     """
 
     objective: float
@@ -34,6 +39,7 @@ class CheckDetails(AbstractDetails):
     cause: str | None = None
     samples: UnbiasedDetails | None = None
     is_exact: bool = False
+    multiple: Estimate | None = None
 
     def panels(self) -> list[Panel]:
         if self.samples is None:
@@ -50,6 +56,7 @@ class CheckDetails(AbstractDetails):
             "‖∇J‖": None if self.gradient is None else np.linalg.norm(self.gradient),
             "relative bias from ∇J": self.relative_bias,
             "cosine with ∇J": self.cosine,
+            "factor along ∇J": self.multiple if self.is_exact else None,
             "asymmetry of the Jacobian": self.asymmetry,
             "steps per episode": self.steps,
             "bias from that cut": self.cut_bias,

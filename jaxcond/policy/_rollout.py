@@ -3,15 +3,17 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from .._device.memory import require_memory
-from .._device.precision import full_products
+from .._device.precision import full_products, is_concrete
 from .._device.random import uniform
 from .._device.sharding import on_all_devices, spread
+from .._errors import InputError
 from .._input.validation import count, random_key
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined, undefined_states
+from ._simulator import Simulator, play, state_bytes
 
 # Up to this many choices, comparing with all of them is faster than bisection.
 _FEW_CHOICES = 16
@@ -21,29 +23,48 @@ class Episodes(NamedTuple):
     """`mask` is true at the steps that happened; after them, rewards are 0 and the state stays.
 
     `terminated` is true at the step that ended an episode or met the MDP's horizon. An episode that
-    merely ran out of `steps` has none.
+    merely ran out of `steps` has none. A simulator's states and actions keep their own structure,
+    after the two leading axes.
     """
 
-    states: Int[Array, "episodes steps"]
-    actions: Int[Array, "episodes steps"]
+    states: PyTree[Shaped[Array, "episodes steps ..."]]
+    actions: Shaped[Array, "episodes steps ..."]
     rewards: Float[Array, "episodes steps"]
-    next_states: Int[Array, "episodes steps"]
+    next_states: PyTree[Shaped[Array, "episodes steps ..."]]
     terminated: Bool[Array, "episodes steps"]
     mask: Bool[Array, "episodes steps"]
 
 
-def rollout(mdp: MDP, policy: Policy, *, episodes: int, steps: int, key: PRNGKeyArray) -> Episodes:
+def rollout(
+    mdp: MDP | Simulator, policy: Policy, *, episodes: int, steps: int, key: PRNGKeyArray
+) -> Episodes:
     """Independent episodes of at most `steps` steps, each outcome with its own reward."""
     episodes, steps = count("episodes", episodes), count("steps", steps)
     require_memory(
-        32 * episodes * steps,
+        (32 + (2 * state_bytes(mdp) if isinstance(mdp, Simulator) else 0)) * episodes * steps,
         f"Keeping {episodes:,} episodes of {steps:,} steps",
         "Draw fewer at a time; `policy.check` does so for any number.",
     )
+    if isinstance(mdp, Simulator):
+        drawn, undefined = _simulate(mdp, policy, episodes, steps, random_key(key))
+        if is_concrete(undefined) and undefined:
+            raise InputError(
+                "In a state that was visited, the policy's output is NaN, or its logits all −∞."
+            )
+        return drawn
     with on_all_devices(mdp, policy, key):
         drawn, undefined = _rollout(checked_mdp(mdp), policy, episodes, steps, random_key(key))
     require_defined(undefined)
     return drawn
+
+
+@eqx.filter_jit
+def _simulate(
+    simulator: Simulator, policy: Policy, episodes: int, steps: int, key: PRNGKeyArray
+) -> tuple[Episodes, Array]:
+    keys = jax.random.split(key, episodes)
+    fields, undefined = jax.vmap(lambda key: play(simulator, policy, steps, key))(keys)
+    return Episodes(*fields), undefined.any()
 
 
 def _thresholds(probabilities: Float[Array, "rows choices"]) -> Float[Array, "rows choices"]:

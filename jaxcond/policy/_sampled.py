@@ -7,13 +7,23 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from .._training.train import Progress
-from ..probes._samples import Finding, Layout, Sampler, Survey, Target, default_chunk, judge
+from ..probes._samples import (
+    Comparison,
+    Draws,
+    Finding,
+    Layout,
+    Sampler,
+    Survey,
+    Target,
+    default_chunk,
+    judge,
+)
 from ._estimators import Estimator, SampledUpdate
 from ._parts import Update
 
 _CHUNK_STEPS = 2**18
 # This many standard errors from a constant, REINFORCE has seen what moves a coordinate.
-_SEEN = 6
+SEEN = 6
 
 
 def chunk_size(steps_per_sample: int, parameters: int) -> int:
@@ -34,9 +44,10 @@ class Batches:
     key: PRNGKeyArray
     tolerance: float
     progress: Progress | None
+    up_to_scale: bool = False
     chunk: int | None = None
 
-    def survey(self, estimator: Estimator, expected: Update) -> Survey:
+    def _prepared(self, estimator: Estimator, expected: Update) -> tuple[Sampler, Target]:
         draw = dataclasses.replace(self.own, estimator=estimator)
         layout = Layout.of("∇J", draw.parameters)
         chunk = self.chunk or chunk_size(draw.batch_size * draw.steps, layout.size)
@@ -50,14 +61,20 @@ class Batches:
             expected.rounding,
             draw.batch_size,
         )
-        sampler = Sampler.of(draw, layout, self.key, self.samples, chunk)
-        return Survey.of(sampler, target, self.progress)
+        return Sampler.of(draw, layout, self.key, self.samples, chunk), target
+
+    def survey(self, estimator: Estimator, expected: Update) -> Survey:
+        return Survey.of(*self._prepared(estimator, expected), self.progress)
 
     def own_survey(self) -> Survey:
         return self.survey(self.own.estimator, self.own_mean)
 
-    def judge(self, estimator: Estimator, gradient: Update, level: float) -> tuple[Survey, Finding]:
+    def judge(
+        self, estimator: Estimator, gradient: Update, level: float
+    ) -> tuple[Survey | Comparison, Finding]:
         """A rare event that never came looks like a bias. REINFORCE tells the two apart."""
+        if self.up_to_scale:
+            return self._judge_direction(estimator, gradient, level)
         survey = self.survey(estimator, gradient)
         finding = judge(survey, level)
         is_open = finding.verdict == "breaks" or survey.is_stuck.any()
@@ -65,8 +82,29 @@ class Batches:
             return survey, finding
         control = self.own_survey()
         if finding.verdict != "breaks":
-            is_seen = np.abs(control.whole.scores(survey.whole.mean)) > _SEEN
+            is_seen = np.abs(control.whole.scores(survey.whole.mean)) > SEEN
             return survey, judge(survey, level, settled=is_seen)
+        return survey, self._unless_atypical(finding, survey, control, level)
+
+    def _judge_direction(
+        self, estimator: Estimator, gradient: Update, level: float
+    ) -> tuple[Comparison, Finding]:
+        sampler, target = self._prepared(estimator, gradient)
+        draws = Draws.of(sampler, self.progress)
+        comparison = Comparison.of(draws, target, None, up_to_scale=True)
+        finding = comparison.judge(level)
+        if finding.verdict == "holds" or not draws.is_finite:
+            return comparison, finding
+        control = self.own_survey()
+        is_seen = np.abs(control.whole.scores(draws.whole.mean)) > SEEN
+        finding = comparison.judge(level, settled=is_seen & (draws.whole.spread == 0))
+        if finding.verdict == "breaks":
+            finding = self._unless_atypical(finding, comparison.survey, control, level)
+        return comparison, finding
+
+    def _unless_atypical(
+        self, finding: Finding, survey: Survey, control: Survey, level: float
+    ) -> Finding:
         along = offset = survey.gaps.offset
         if finding.coordinate is not None:
             along = offset * (np.arange(offset.size) == finding.coordinate)
@@ -76,4 +114,4 @@ class Batches:
                 "these episodes, so they are not typical. Raise `episodes`."
             )
             finding = Finding("undecided", reason, finding.error, needed=4 * self.samples)
-        return survey, finding
+        return finding

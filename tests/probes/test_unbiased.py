@@ -1,5 +1,6 @@
 import collections
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,3 +171,82 @@ def test_bad_input(change, message):
         probes.unbiased(
             **{"estimator": normal, "exact": np.ones(300), "samples": 10, "key": KEY} | change
         )
+
+
+def gaussian(mean, spread, key):
+    return mean + spread * jax.random.normal(key, mean.shape)
+
+
+def around(mean, spread=1.0):
+    mean = np.array(mean, np.float32)
+    return jax.tree_util.Partial(gaussian, mean, np.full_like(mean, spread))
+
+
+def compared(estimator, exact, **options):
+    return probes.unbiased(estimator, exact, samples=20_000, key=KEY, **options)
+
+
+def test_a_second_estimator_is_drawn_independently_and_its_error_counts():
+    report = compared(around([1, 2]), around([1, 2]))
+    assert report.verdict == "holds"
+    assert report.details.noise == pytest.approx((4 / 20_000 / 5) ** 0.5, rel=0.05)
+    assert report.details.reference_error == pytest.approx(20_000**-0.5, rel=0.05)
+    assert compared(around([1.2, 2.4]), around([1, 2])).verdict == "breaks"
+
+
+@pytest.mark.parametrize("up_to_scale", [False, True])
+@pytest.mark.parametrize(
+    "reference",
+    [around([1, 0.01], 30), around([1, 0.01], [0.1, 1]), around([1, np.nan])],
+    ids=["noisy", "noisy in a small coordinate", "not finite"],
+)
+def test_a_poor_reference_never_gives_holds(reference, up_to_scale):
+    report = compared(around([1, 0.01], 0.001), reference, up_to_scale=up_to_scale)
+    assert report.verdict == "undecided"
+
+
+def jackpot(key):
+    return 1 + 1e7 * jax.random.bernoulli(key, 1e-7, (2,))
+
+
+@pytest.mark.parametrize("mean", [1, 2])
+def test_one_sides_noise_does_not_hide_that_the_other_saw_no_event(mean):
+    assert compared(around([mean, mean]), jackpot).verdict == "undecided"
+    assert compared(jackpot, around([mean, mean])).verdict == "undecided"
+
+
+@pytest.mark.parametrize("exact", [np.array([1.0, 2.0]), around([1, 2])], ids=["exact", "sampled"])
+def test_up_to_scale_asks_for_a_positive_factor(exact):
+    report = compared(around([300, 600], 100), exact, up_to_scale=True)
+    assert report.verdict == "holds"
+    assert report.details.multiple.value == pytest.approx(300, rel=0.02)
+    turned = compared(around([2, 1]), exact, up_to_scale=True)
+    assert turned.verdict == "breaks" and turned.error == pytest.approx(0.6, abs=0.03)
+    assert compared(around([-1, -2]), exact, up_to_scale=True).verdict == "breaks"
+    assert compared(around([2, -1]), exact, up_to_scale=True).verdict == "breaks"
+    assert compared(around([0, 0]), exact, up_to_scale=True).verdict != "holds"
+
+
+def test_up_to_scale_sees_a_small_coordinate_and_needs_a_direction():
+    flipped = compared(around([5, -0.005], [1, 0.001]), [1, 0.001], up_to_scale=True)
+    assert flipped.verdict == "breaks"
+    assert compared(around([1, 1]), [0, 0], up_to_scale=True).verdict == "undecided"
+
+
+@pytest.mark.parametrize(("mean", "verdict"), [(3, "holds"), (-3, "breaks"), (1e-4, "undecided")])
+def test_in_one_dimension_only_the_sign_is_left(mean, verdict):
+    assert compared(around(mean), 1.0, up_to_scale=True).verdict == verdict
+
+
+def test_a_models_gradient_is_a_value_although_it_can_be_called():
+    layer = eqx.nn.Linear(1, 1, key=KEY)
+    report = probes.unbiased(lambda key: layer, layer, samples=10, key=KEY)
+    assert report.verdict == "holds" and report.details.reference is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("up_to_scale", [False, True])
+def test_a_noisy_reference_in_many_dimensions_raises_few_false_alarms(up_to_scale):
+    both = around(np.ones(1000), 5)
+    counts = verdicts(both, both, 100, samples=400, up_to_scale=up_to_scale)
+    assert counts["breaks"] <= scipy.stats.binom.ppf(0.99, 100, 0.01) and not counts["holds"]

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from harness import Family, Trial, draw_key, log_uniform
+from jax.tree_util import Partial
 from scipy import special
 
 from jaxcond import policy
@@ -167,9 +168,69 @@ def users_estimator(rng, faulty):
     return Trial(report, f"{label}, {dtype.__name__}", ("unbiased",), is_ample)
 
 
+HORIZON = 4
+
+
+def regulator_step(decay, cost, state, push, key):
+    return decay * state + push, -cost * (state**2 + 0.1 * push**2), False
+
+
+class Controller(eqx.Module):
+    """A gain and a log deviation, each in a unit of its own."""
+
+    weights: jax.Array
+    powers: jax.Array
+
+    def __call__(self, state):
+        gain, log_deviation = self.weights * 10 ** self.powers.astype(self.weights.dtype)
+        return -gain * state, log_deviation
+
+
+def rescaled(discount, factors, actor, batch, key):
+    return factors * policy.reinforce(actor, batch, discount).weights
+
+
+def regulator_gradient(gain, log_deviation, decay, discount):
+    """Of the linear-quadratic return, by a complex step through the recursion of the variance."""
+    gain, log_deviation = np.array([gain, log_deviation])[:, None] + 1e-20j * np.eye(2)
+    noise, variance, total = np.exp(2 * log_deviation), 1.0, 0.0
+    for time in range(HORIZON):
+        total -= discount**time * (variance + 0.1 * (gain**2 * variance + noise))
+        variance = (decay - gain) ** 2 * variance + noise
+    return np.imag(total) * 1e20
+
+
+def simulated(rng, faulty):
+    decay, discount = rng.uniform(0.8, 1), rng.uniform(0.6, 1)
+    weights, powers = rng.uniform([0, -0.5], [0.3, 0]), rng.integers(-3, 4, 2) * rng.integers(2)
+    gradient = regulator_gradient(*weights, decay, discount) * 10.0**powers
+    tolerance, up_to_scale = 2 * TOLERANCE, bool(rng.integers(2))
+    factors = np.full(2, log_uniform(rng, 1e-3, 1e3) if up_to_scale else 1.0)
+    kind = rng.choice(["all", "one"]) if faulty else ""
+    if kind == "all":
+        factors *= -1 if up_to_scale else 1 + log_uniform(rng, 2 * tolerance, 2)
+    elif kind:
+        # The larger entry fixes the factor, and the smaller is left at least half of its change.
+        factors[np.argmin(np.abs(gradient))] *= 1 - log_uniform(rng, 6 * tolerance, 2)
+    episodes = int(rng.choice([200, 65_536], p=[0.2, 0.8]))
+    step = Partial(regulator_step, *np.float32([decay, log_uniform(rng, 1e-4, 1e4)]))
+    report = policy.check(
+        policy.Simulator(jax.random.normal, step, discount, HORIZON),
+        Controller((weights / 10.0**powers).astype(np.float32), powers.astype(np.int32)),
+        estimator=Partial(rescaled, np.float32(discount), factors.astype(np.float32)),
+        up_to_scale=up_to_scale,
+        episodes=episodes,
+        tolerance=tolerance,
+        key=draw_key(rng),
+    )
+    label = f"{kind} {factors}, up to scale: {up_to_scale}, {episodes} episodes"
+    return Trial(report, label, ("unbiased",), episodes > 200)
+
+
 FAMILIES = {
     "policy.check": Family(functools.partial(exact_update, policy.check)),
     "policy.check(estimator)": Family(users_estimator, LEVEL),
+    "policy.check(simulator)": Family(simulated, LEVEL),
     "policy.compare": Family(
         functools.partial(exact_update, functools.partial(policy.compare, training_steps=2))
     ),

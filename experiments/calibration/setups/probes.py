@@ -247,6 +247,41 @@ def sampled_mean(rng, faulty):
     return Trial(report, label, ("unbiased",), bool(is_ample))
 
 
+def two_estimators(rng, faulty):
+    """The same direction at any factor, or a wrong sign, a turn, or one coordinate that is off."""
+    samples = int(rng.choice([40, 400, 16_384], p=[0.1, 0.15, 0.75]))
+    units = log_uniform(rng, 1e-6, 1e6) * log_uniform(rng, 1e-4, 1e4, SIZE) ** rng.random()
+    exact = units * rng.choice([-1, 1], SIZE)
+    spread = units * log_uniform(rng, 1e-2, 1)
+    other_spread = spread * log_uniform(rng, 0.1, 10)
+    mean, kind = exact.copy(), rng.choice(["sign", "turn", "smallest"]) if faulty else ""
+    if kind == "sign":
+        mean = -mean
+    elif kind == "turn":
+        across = units * rng.normal(size=SIZE)
+        across -= exact * (across @ exact) / (exact @ exact)
+        length = log_uniform(rng, 2.1 * TOLERANCE, 2) * np.linalg.norm(exact)
+        mean += length * across / np.linalg.norm(across)
+    elif kind:
+        mean[np.argmin(units)] *= 1 + rng.choice([-1, 1]) * log_uniform(rng, 2.2 * TOLERANCE, 2)
+
+    def estimator(mean, spread):
+        law = rng.choice(rng.integers(len(LAWS), size=2), SIZE).astype(np.int32)
+        chance = log_uniform(rng, 0.02, 0.5, SIZE)
+        return Partial(noisy, np.float32(mean), np.float32(spread), law, np.float32(chance))
+
+    factor = log_uniform(rng, 1e-3, 1e3)
+    report = probes.unbiased(
+        estimator(factor * mean, factor * spread),
+        estimator(exact, other_spread),
+        samples=samples,
+        key=draw_key(rng),
+        up_to_scale=True,
+    )
+    is_ample = samples > 8000 and is_quiet(exact, np.hypot(spread, other_spread), samples)
+    return Trial(report, f"{kind}, {samples} samples", ("unbiased",), bool(is_ample))
+
+
 FAMILIES = {
     "probes.gradient": Family(gradient),
     "probes.conservative": Family(conservative),
@@ -254,4 +289,5 @@ FAMILIES = {
     "probes.conserved": Family(conserved),
     "probes.order": Family(order, level=0.05),
     "probes.unbiased": Family(sampled_mean, LEVEL),
+    "probes.unbiased(up_to_scale)": Family(two_estimators, LEVEL),
 }

@@ -2,7 +2,18 @@
 
 from .._vectors import Layout
 from .bias import Finding, judge
+from .comparison import Comparison, Draws
 from .sampler import Sampler, default_chunk
 from .survey import Survey, Target
 
-__all__ = ["Finding", "Layout", "Sampler", "Survey", "Target", "default_chunk", "judge"]
+__all__ = [
+    "Comparison",
+    "Draws",
+    "Finding",
+    "Layout",
+    "Sampler",
+    "Survey",
+    "Target",
+    "default_chunk",
+    "judge",
+]

@@ -15,7 +15,7 @@ from ...report import Condition, Verdict
 from .survey import Survey
 
 # A coordinate with few events is trusted only to this many times its margin.
-_DOUBT = 4
+DOUBT = 4
 # A leaf whose exact value is this many roundings of its spread is zero.
 _ZERO_ROUNDINGS = 64
 
@@ -132,7 +132,8 @@ def _bounds(survey: Survey, quantile: float) -> Iterator[_Bound]:
             yield _Bound(f" of {target.leaf_name(leaf)}", gap, margin, noise, tolerance)
     # Among many coordinates, some are near zero by chance. No number of samples bounds those by a
     # share of their value, so their noise is their scale.
-    scales = np.maximum(target.sizes, math.sqrt(target.pooled) * whole.spread)
+    spread = np.minimum(whole.spread, target.own_spread)
+    scales = np.maximum(target.sizes, math.sqrt(target.pooled) * spread)
     scales = np.where(is_real & whole.is_informative, scales, np.inf)
     index = int(np.argmax((offsets + quantile * errors) / scales))
     gap, error = offsets[index] / scales[index], errors[index] / scales[index]
@@ -144,7 +145,7 @@ def _bounds(survey: Survey, quantile: float) -> Iterator[_Bound]:
 def _doubt(survey: Survey, quantile: float) -> str | None:
     """Why some coordinate stands in the way of "holds", although none breaks."""
     whole, gaps, target = survey.whole, survey.gaps, survey.target
-    reach = np.abs(gaps.offset) + _DOUBT * quantile * whole.standard_error
+    reach = np.abs(gaps.offset) + DOUBT * quantile * whole.standard_error
     is_unseen = ~whole.is_informative & (reach > 2 * gaps.allowance) | survey.is_stuck
     for doubted, remark in (
         (gaps.is_suspect, "which is suspect, but not significant"),

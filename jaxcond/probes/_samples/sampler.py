@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import final
+from typing import Protocol, final
 
 import equinox as eqx
 import jax
@@ -32,13 +32,28 @@ def default_chunk(size: int) -> int:
     return int(np.clip(_CHUNK_NUMBERS // size, 1, _CHUNK_SAMPLES))
 
 
+class Source(Protocol):
+    """What a survey reads: a `Sampler`, or samples derived from some."""
+
+    @property
+    def samples(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def is_constant(self) -> Bool[np.ndarray, " size"]: ...
+    @property
+    def rounding(self) -> Float[np.ndarray, " size"]: ...
+    def between(self, start: int, stop: int) -> Iterator[Float[np.ndarray, "chunk size"]]: ...
+
+
 @final
 class _Draw(eqx.Module):
     estimator: Callable[[PRNGKeyArray], PyTree]
     layout: Layout = eqx.field(static=True)
+    name: str = eqx.field(static=True)
 
     def __call__(self, key: PRNGKeyArray) -> Array:
-        return self.layout.flatten(Detached(self.estimator)(key), "`estimator(key)`")
+        return self.layout.flatten(Detached(self.estimator)(key), f"`{self.name}(key)`")
 
 
 @eqx.filter_jit
@@ -70,6 +85,7 @@ class Sampler:
         key: PRNGKeyArray,
         samples: int,
         chunk: int | None,
+        name: str = "estimator",
     ) -> "Sampler":
         if samples > _MOST_SAMPLES or samples * layout.size > _MOST_NUMBERS:
             raise InputError(
@@ -77,7 +93,7 @@ class Sampler:
                 f"{_MOST_SAMPLES:.0e} samples and {_MOST_NUMBERS:.0e} numbers in all."
             )
         most = chunk or default_chunk(layout.size)
-        chunk, draw = even_size(math.ceil(samples / 2), most), _Draw(estimator, layout)
+        chunk, draw = even_size(math.ceil(samples / 2), most), _Draw(estimator, layout, name)
         require_memory(
             32 * chunk * (layout.size + 8),
             f"Drawing {chunk:,} samples at once",
@@ -87,7 +103,7 @@ class Sampler:
         try:
             traced = jax.make_jaxpr(draw)(key)
         except jax.errors.JAXTypeError as error:
-            raise UntraceableError.of("estimator", error) from error
+            raise UntraceableError.of(name, error) from error
         return Sampler(draw, key, samples, chunk, coarsest_in(traced.jaxpr.eqns))
 
     def between(self, start: int, stop: int) -> Iterator[Float[np.ndarray, "chunk size"]]:

@@ -19,7 +19,7 @@ from ..._stats.moments import Moments, PerCoordinate
 from ..._stats.norms import norm
 from ..._training.train import Progress, log_spaced
 from .._vectors import Layout
-from .sampler import Sampler
+from .sampler import Source
 
 PerLeaf = Float[np.ndarray, " leaves"]
 
@@ -40,6 +40,9 @@ class Target:
 
     Each coordinate may be off by `tolerance` of its entry in `sizes`. A sample is the mean of
     `pooled` independent draws.
+
+    Where `exact` is itself sampled, `heading` stands in for it as a direction to test along.
+    `own_spread` is the estimator's spread without the reference's, which must loosen no bound.
     """
 
     layout: Layout
@@ -49,6 +52,8 @@ class Target:
     tolerance: float
     resolution: PerCoordinate | float = 0.0
     pooled: int = 1
+    heading: PerCoordinate | None = None
+    own_spread: PerCoordinate | float = math.inf
 
     @functools.cached_property
     def leaf_starts(self) -> Int[np.ndarray, " leaves"]:
@@ -79,7 +84,7 @@ class Gaps:
     rounding: PerCoordinate
 
     @staticmethod
-    def of(sampler: Sampler, target: Target, moments: Moments) -> "Gaps":
+    def of(sampler: Source, target: Target, moments: Moments) -> "Gaps":
         step = max(epsilon(sampler.dtype), epsilon(target.dtype))
         magnitudes = np.hypot(moments.mean, moments.spread)
         underflow = np.finfo(np.result_type(sampler.dtype, np.float32)).tiny / epsilon(np.float32)
@@ -127,7 +132,8 @@ class Gaps:
 
     def directions(self) -> Float[np.ndarray, "5 size"]:
         """Unit vectors, by the columns' names. The tested ones keep to informative coordinates."""
-        usable, exact = self.moments.is_informative, self.target.exact
+        usable, heading = self.moments.is_informative, self.target.heading
+        exact = self.target.exact if heading is None else heading
         errors = np.where(usable, self.moments.standard_error, np.inf)
         # In standard errors, a coordinate counts the same whatever its unit.
         weights = np.sign(self.offset) * self.excess * ~self.may_be_lucky / errors / errors
@@ -144,7 +150,7 @@ class Survey:
     `running` has the distance from the target by the number of samples.
     """
 
-    sampler: Sampler
+    sampler: Source
     target: Target
     whole: Moments
     along: Moments
@@ -154,7 +160,7 @@ class Survey:
 
     @staticmethod
     @np.errstate(all="ignore")
-    def of(sampler: Sampler, target: Target, progress: Progress | None = None) -> "Survey":
+    def of(sampler: Source, target: Target, progress: Progress | None = None) -> "Survey":
         samples, exact = sampler.samples, target.exact
         marks, running = log_spaced(samples, _CURVE_POINTS), {}
 
