@@ -1,12 +1,10 @@
-import csv
-import io
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from .._errors import InputError
-from .._output import printable, write_whole
+from .._output import write_whole
 from . import _options as options
 from ._show import say
 
@@ -113,11 +111,7 @@ def _one_minus(name: str, similarities: Any) -> Any:
 
 
 def _as_csv(labels: tuple[str, ...], rows: list[list[float]]) -> str:
-    """An apostrophe keeps a spreadsheet from taking a label for a formula, number or date."""
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(["label", *(f"axis_{axis + 1}" for axis in range(len(rows[0])))])
-    for label, row in zip(map(printable, labels), rows, strict=True):
-        writer.writerow([label if label[:1].isalpha() else f"'{label}", *row])
-    # Without the mark, Excel does not read UTF-8.
-    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
+    from ..files._labelled import labelled_csv
+
+    header = ["label", *(f"axis_{axis + 1}" for axis in range(len(rows[0])))]
+    return labelled_csv(header, labels, rows)
