@@ -78,8 +78,29 @@ def check(
     are drawn. For a user's estimator it is by default 100,000, and up to 2,000,000 more if needed.
 
     For a `Simulator`, ∇J is sampled too, on as many independent episodes of the full horizon, and
-    its error enters the verdict. With `up_to_scale`, the update need only be a positive multiple of
-    ∇J. `details.multiple` is the factor, and `error` the sine of the angle between them.
+    its error enters the verdict.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP` or a `Simulator`.
+    - `policy`: the policy at which the update is judged.
+    - `gamma_t`: whether `reinforce` keeps the γ^t, where there is no `estimator`.
+    - `estimator`, `batch_size`: your own update, and the episodes that it gets at a time.
+    - `up_to_scale`: ask only for a positive multiple of ∇J. `error` is then the sine of the angle.
+    - `episodes`, `steps`: how many episodes are drawn, and where they are cut.
+    - `key`: the random key.
+    - `tolerance`, `level`: the relative bias allowed, and the false-alarm rate.
+    - `trainable`: an equinox filter spec for the policy's parameters.
+    - `progress`: called with the samples drawn and their total.
+
+    **Returns:** a `Report` with `CheckDetails`. `details.multiple` is the factor along ∇J.
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    print(policy.check(mdp, start, gamma_t=False).verdict)  # breaks
+    ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
     batch_size = count("batch_size", batch_size, most=_MOST_EPISODES)

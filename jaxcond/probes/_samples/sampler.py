@@ -32,8 +32,8 @@ def default_chunk(size: int) -> int:
     return int(np.clip(_CHUNK_NUMBERS // size, 1, _CHUNK_SAMPLES))
 
 
-class Source(Protocol):
-    """What a survey reads: a `Sampler`, or samples derived from some."""
+class DerivedSamples(Protocol):
+    """Samples computed from those of a `Sampler`, which a survey reads in the same way."""
 
     @property
     def samples(self) -> int: ...
@@ -125,3 +125,6 @@ class Sampler:
         changes = np.sort(np.nan_to_num(np.abs(np.asarray(changes, np.float64)), posinf=0), axis=0)
         # Not the largest, which may come from a discrete choice that the jitter flipped.
         return changes[-min(2, len(changes))]
+
+
+Source = Sampler | DerivedSamples
