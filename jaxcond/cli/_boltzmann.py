@@ -64,7 +64,8 @@ def boltzmann(
             progress=progress,
         )
     if couplings is not None:
-        machine = Couplings(report.details.names, *report.details.model.couplings(), hidden)
+        matrix, biases = report.details.model.couplings()
+        machine = Couplings(report.details.names, matrix, biases, hidden)
         write_whole(couplings, couplings_csv(machine))
         say(f"Saved {couplings}")
     return report.with_notes(data.notes)

@@ -28,7 +28,7 @@ from .._summed.exact import (
 from .active_mode import no_active_mode
 from .boundary import finite_optimum
 from .chains import GROUPS, Chains, Phase
-from .events import RESOLUTION, Chances, describe_event, event_chances, event_pulls, scaled_gaps
+from .events import RESOLUTION, Chances, describe_event, event_chances, event_changes, scaled_gaps
 from .results import CheckDetails
 
 # An R-hat of about 1.1.
@@ -107,7 +107,7 @@ def check(
     score, clamped = (None, start(None)) if clamped_size else summed(clamped_phase, patterns)
     judge = functools.partial(_judge, rows=rows, tolerance=tolerance, level=level / len(looks))
     free_chains = free if isinstance(free, Chains) else None
-    pulls = event_pulls(pull(model, vector, penalty / rows), model.units)
+    pulls = event_changes(model, pull(model, vector, penalty / rows))
     clamped, free = _measure(clamped, free, pulls, looks, judge, rows)
     verdict = judge(clamped, free)
     mixing = _mixing(None if is_exact else max(free.stuck, clamped.stuck))

@@ -29,14 +29,18 @@ def edge_cells(first: Any, second: Any, both: Any, total: float = 1) -> list[np.
 
 
 def event_chances(model: AbstractMachine, statistics: Float[np.ndarray, " parameters"]) -> Chances:
+    return np.clip(_by_event(model, statistics, 1), 0, 1)
+
+
+def event_changes(model: AbstractMachine, change: Float[np.ndarray, " parameters"]) -> Chances:
+    """What a change in the statistics does to each event's chance."""
+    return _by_event(model, change, 0)
+
+
+def _by_event(model: AbstractMachine, statistics: np.ndarray, total: float) -> Chances:
     both, units = statistics[: -model.units], statistics[-model.units :]
     first, second = (units[ends] for ends in model.edges())
-    return np.clip(np.concatenate([*edge_cells(first, second, both), units]), 0, 1)
-
-
-def event_pulls(pull: Float[np.ndarray, " parameters"], units: int) -> Chances:
-    """By how much each event's clamped chance exceeds its free one at a penalised optimum."""
-    return np.concatenate([*edge_cells(0, 0, pull[:-units], total=0), np.zeros(units)])
+    return np.concatenate([*edge_cells(first, second, both, total), units])
 
 
 def scaled_gaps(clamped: Chances, free: Chances, rows: float) -> Chances:

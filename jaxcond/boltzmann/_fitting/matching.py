@@ -13,6 +13,7 @@ from ..._device.precision import on_device, to_numpy
 from ..._device.tiles import by_device
 from ..._input.validation import host_generator
 from ..._training.loop import Step, begin, stretches, take_stretch
+from .._checks.events import REFERENCE_ROWS, event_chances, event_changes
 from .._machines.limits import sweep_work
 from .._machines.machine import in_one_dtype
 from .._machines.patterns import Patterns
@@ -23,8 +24,6 @@ _ROUNDS = (2000, 4000, 8000, 16_000)
 _REPORTS = 50
 # In the data's standard errors: the root mean square of the gaps, and the largest.
 _TYPICAL_GAP, _LARGEST_GAP = 0.5, 2
-# Fewer rows are matched as closely as this many, which is what the check asks.
-_LEAST_ROWS = 40_000
 
 
 @final
@@ -45,9 +44,12 @@ class _Matching(eqx.Module):
         # A unit's chance given the others stands for its state. So a rare pair is measured
         # whenever one of the two is on, and not only when both are.
         chances = jax.nn.sigmoid(weights @ chains + biases[:, None])
-        pairs = chances @ chains.T / chains.shape[1]
+        # About the data's rates, so that a pair that is rarely off is measured as well.
+        rates, means = self.target[-model.units :], chances.mean(axis=1)
+        centred = (chances - rates[:, None]) @ (chains - rates[:, None]).T / chains.shape[1]
+        pairs = centred + jnp.outer(2 * means - rates, rates)
         pulled = (pairs + pairs.T) / 2 + self.decay * weights
-        gradient = jnp.concatenate([pulled[model.edges()], chances.mean(axis=1)]) - self.target
+        gradient = jnp.concatenate([pulled[model.edges()], means]) - self.target
         total += jnp.where(step >= self.settled, gradient, 0)
         return Step(model.with_vector(gradient), (), (chains, total))
 
@@ -74,15 +76,16 @@ def match_moments(
     seen, dtype = data.rows.astype(float), model.biases.dtype
     moments = seen.T * data.shares @ seen
     target = np.concatenate([moments[model.edges()], np.diag(moments)])
-    rows = max(rows, _LEAST_ROWS)
-    errors = np.sqrt(np.maximum(target * (1 - target), 1 / rows) / rows)
+    # Fewer rows are matched as closely as the check asks.
+    rows, chances = max(rows, REFERENCE_ROWS), event_chances(model, target)
+    errors = np.sqrt(np.maximum(chances * (1 - chances), 1 / rows) / rows)
     picks = host_generator(key).choice(len(seen), chains, p=data.shares)
     states, done = jnp.asarray(seen[picks].T, dtype), 0
     for number, steps in enumerate(rounds, start=1):
         # The optimizer stands still after `steps`, and the chains then measure the result.
         measured = steps // 4 if number < len(rounds) else 0
-        fixed = on_device((target.astype(dtype), np.asarray(decay, dtype), np.int32(steps)))
-        rule = _Matching(colouring, *map(jnp.asarray, fixed), sweeps, jax.random.fold_in(key, done))
+        fixed = jnp.asarray(target, dtype), jnp.asarray(decay, dtype), jnp.int32(steps)
+        rule = _Matching(colouring, *fixed, sweeps, jax.random.fold_in(key, done))
         optimizer = on_device(
             CentredAdam(model, data, steps, decay=decay, pace=rounds[0] / steps, is_precise=True)
         )
@@ -93,7 +96,7 @@ def match_moments(
                 reached = min(stretch.first + stretch.updates, steps)
                 visit(done + reached, to_numpy(carry.parameters).to_vector())
         model, (states, total), done = carry.parameters, carry.state, done + steps
-        gaps = np.abs(np.asarray(total)) / max(measured, 1) / errors
+        gaps = np.abs(event_changes(model, np.asarray(total))) / max(measured, 1) / errors
         if np.sqrt(np.mean(gaps**2)) <= _TYPICAL_GAP and gaps.max() <= _LARGEST_GAP:
             break
     return to_numpy(model).to_vector()

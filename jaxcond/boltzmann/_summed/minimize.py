@@ -43,7 +43,7 @@ def minimize(
         else:
             score, clamped = vector @ target, target
         pulled = pull(model, vector, decay)
-        value = float(log_sum) - float(score) + vector @ pulled / 2
+        value = float(log_sum) - float(score) + float(vector @ pulled) / 2
         return value, np.asarray(free) - np.asarray(clamped) + pulled
 
     options = {
