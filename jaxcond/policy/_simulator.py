@@ -38,8 +38,10 @@ class Simulator(eqx.Module):
     import jax
     from jaxcond import policy
 
+
     def step(x, push, key):
         return x + push, -(x**2), False
+
 
     walk = policy.Simulator(jax.random.normal, step, discount=0.9, horizon=3)
     key = jax.random.key(0)

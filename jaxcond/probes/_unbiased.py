@@ -148,8 +148,10 @@ def unbiased(
     import jax
     from jaxcond import probes
 
+
     def noisy(key):
         return 3 + jax.random.normal(key, (2,))
+
 
     key = jax.random.key(0)
     report = probes.unbiased(noisy, [1.0, 1.0], samples=4000, key=key, up_to_scale=True)

@@ -98,8 +98,10 @@ def check(
     import optax
     from jaxcond import scaling
 
+
     def make_model(width, key):
         return eqx.nn.MLP(8, 1, width, 2, key=key)
+
 
     x, y = scaling.examples.regression()
     report = scaling.check(make_model, x, y, widths=[32, 64, 256], optimizer=optax.adam(1e-3))

@@ -69,6 +69,7 @@ def analytic(
     import jax
     from jaxcond import ntk
 
+
     class Gated(eqx.Module):
         up: eqx.nn.Linear
         down: eqx.nn.Linear
@@ -76,6 +77,7 @@ def analytic(
         def __call__(self, x):
             value, gate = jax.numpy.split(self.up(x), 2)
             return self.down(value * jax.nn.relu(gate))
+
 
     a, b, c = jax.random.split(jax.random.key(0), 3)
     model = Gated(eqx.nn.Linear(20, 128, key=a), eqx.nn.Linear(64, 1, key=b))

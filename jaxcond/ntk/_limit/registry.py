@@ -56,12 +56,15 @@ def register_rule(layer_type: type, rule: KernelMap, *, kind: str = "nonlinear")
     import equinox as eqx
     from jaxcond import ntk
 
+
     class Square(eqx.Module):
         def __call__(self, x, *, key=None):
             return x**2
 
+
     def square_rule(layer, k11, k12, k22, tangent):
         return k11 * k22 + 2 * k12**2, 4 * k12 * tangent
+
 
     ntk.register_rule(Square, square_rule)
     ```
