@@ -51,6 +51,8 @@ class _Programs:
         self.draws = primitives.random_bits_p in steps
         # Shaking every step of an ODE solver would take a minute to compile.
         self.is_solver = primitives.while_p in steps and len(steps) > _SOLVER_STEPS
+        # XLA spreads a large program over threads, and on those a callback gets no float64.
+        self.calls_back = any(step.name.endswith("_callback") for step in steps)
         # Copies, since JAX remembers the dtype of a NumPy array while a program holds it.
         self.constants = copied_constants(traced)
         self.types: list[Any] = [item.aval for item in (*jaxpr.constvars, *jaxpr.invars)]
@@ -230,7 +232,8 @@ class Function:
         spreads[-1] = spreads[-1] + inherited / MARGIN
         inputs = self.data, list(arguments), spreads
         sizes = {"of_data": epsilon(dtype), "of_steps": epsilon(steps)}
-        program = None if self.programs.is_solver else self.programs.compiled(mode, inputs, **sizes)
+        is_shaken = not (self.programs.is_solver or self.programs.calls_back)
+        program = self.programs.compiled(mode, inputs, **sizes) if is_shaken else None
         if program is not None:
             return np.asarray(program(*inputs))
         floats = [index for index, item in enumerate(self.data) if is_floating(item)]

@@ -80,6 +80,15 @@ def test_one_wrong_rule_among_many_coordinates(cube):
     assert (report.verdict, report.details.where) == ("breaks", "x[123]")
 
 
+def test_a_callback_keeps_its_float64_in_every_call():
+    def f(x):
+        return x @ x + foreign_cube(x[123])
+
+    # One that XLA runs on another thread fails, which a single call shows only now and then.
+    formula, x = jax.grad(f), np.linspace(1, 2, 500)
+    assert {probes.gradient(f, formula, x).verdict for _ in range(10)} == {"breaks"}
+
+
 def test_a_bisection_has_the_slope_of_its_root():
     def root(a):
         def halve(_, ends):
