@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from .._device.precision import epsilon
+from .compiling import jit
 from .walks import CONTROL_FLOW, CUSTOM_RULES, bind, interpret, is_inexact, rebind
 
 # Rounding is taken to reach this many times the largest move of a shaken copy.
@@ -79,7 +80,7 @@ def rounding_of(
     return MARGIN * jnp.where(jnp.isfinite(moves), moves, 0).max(axis=-1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _noise(shape: tuple[int, ...], number: Any) -> Any:
     """Sizes from ½ to 1 with random signs, by a hash that compiles faster than a random key."""
     bits = jnp.arange(np.prod(shape, dtype=int) * _COPIES, dtype=jnp.uint32) + number

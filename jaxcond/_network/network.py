@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from .._jaxpr.closures import Detached
+from .._jaxpr.compiling import filter_jit
 from .._jaxpr.walks import equations
 from .inputs import InputTable
 from .parameters import flax_statistics, join_parameters, parameter_mask, split_parameters
@@ -202,6 +203,6 @@ def flatten_network(
     return arrays, Form(structure, others, chosen)
 
 
-@eqx.filter_jit
+@filter_jit
 def _call(network: Network, example: Array) -> Array:
     return network(example)

@@ -13,6 +13,7 @@ from .._device.precision import AnyArray
 from .._errors import InputError
 from .._input.validation import count
 from .._jaxpr.closures import Detached
+from .._jaxpr.compiling import filter_jit
 
 Loss = Callable[[Array, Array], Float[Array, ""]]
 Outputs = Float[Array, "examples *outputs"]
@@ -92,7 +93,7 @@ def _shaped_for(loss: Loss, y: Any, outputs: jax.ShapeDtypeStruct) -> Any:
     return y
 
 
-@eqx.filter_jit
+@filter_jit
 def _output_gradients(objective: Objective, points: AnyArray) -> Array:
     return jax.vmap(jax.grad(objective.loss), (0, None))(points, objective.y)
 

@@ -4,21 +4,21 @@ import dataclasses
 import math
 from typing import Any, final
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._device.precision import float64_scope, on_device, to_float64
 from .._errors import InputError
+from .._jaxpr.compiling import filter_jit
 from .batched import Batched
 from .objective import Loss, Objective
 from .task import Task
 from .widened import Widened
 
-_outputs = eqx.filter_jit(Batched.outputs)
+_outputs = filter_jit(Batched.outputs)
 
 
-@eqx.filter_jit
+@filter_jit
 def _loss(loss: Loss, f: Any, y: Any) -> Array:
     return loss(f, y)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PyTree
 
+from .._jaxpr.compiling import filter_jit
 from .._network.task import Task
 from .loop import Rule, take_step
 from .optimizers import Optimizer, blaming_optimizer, with_rate
@@ -38,7 +39,7 @@ def fingerprint(task: Task, optimizer: Optimizer | None, extra: Any = None) -> s
     return digest.hexdigest()
 
 
-@eqx.filter_jit
+@filter_jit
 def _first_step(rule: Rule, optimizer: Optimizer, parameters: PyTree, number: Any) -> PyTree:
     with blaming_optimizer():
         state = jax.tree.map(jnp.asarray, optimizer.init(parameters))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._device.precision import Tree, full_products, is_floating
 from .._device.sharding import device_count, place
+from .._jaxpr.compiling import filter_jit
 from .._jaxpr.convolution import for_loops
 from .optimizers import Optimizer, accepting_extras, blaming_optimizer
 
@@ -74,7 +75,7 @@ def stretches(steps: int, length: int) -> Iterator[Stretch]:
         yield Stretch(first, min(length, steps - first), length, steps - first < length)
 
 
-@eqx.filter_jit
+@filter_jit
 def _first_record(rule: Rule, carry: Carry) -> PyTree:
     return rule(carry.parameters, carry.state, jnp.int32(0)).record
 
@@ -84,7 +85,7 @@ def _record_shapes(rule: Rule, carry: Carry) -> PyTree[jax.ShapeDtypeStruct]:
         return eqx.filter_eval_shape(_first_record, rule, carry)
 
 
-@eqx.filter_jit
+@filter_jit
 def _initial_state(optimizer: Optimizer, parameters: PyTree) -> PyTree:
     with blaming_optimizer():
         return optimizer.init(parameters)
@@ -111,7 +112,7 @@ def begin(optimizer: Optimizer, parameters: PyTree, state: PyTree = None) -> Car
     return jax.tree.map(_strong, Carry(parameters, _initial_state(optimizer, parameters), state))
 
 
-@eqx.filter_jit
+@filter_jit
 def _advance(
     rule: Rule, optimizer: Optimizer, carry: Carry, first: np.int32, updates: np.int32, length: int
 ) -> tuple[Carry, PyTree]:
@@ -127,7 +128,7 @@ def _advance(
     return jax.lax.fori_loop(jnp.int32(0), updates, for_loops(advance), (carry, blank))
 
 
-@eqx.filter_jit
+@filter_jit
 def _advance_each(rule: Rule, optimizer: Optimizer, carry: Carry, *span: Any) -> Any:
     return eqx.filter_vmap(lambda *own: _advance(own[0], optimizer, own[1], *span))(rule, carry)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from .._errors import InputError
+from .._jaxpr.compiling import jit
 from .._network.room import require_model_room
 from .._network.task import Task, TaskOptions
 
@@ -46,6 +47,6 @@ class Networks:
         require_model_room(shapes)
 
 
-@jax.jit
+@jit
 def _keys(key: PRNGKeyArray, width: ArrayLike, seed: ArrayLike) -> tuple[PRNGKeyArray, ...]:
     return tuple(jax.random.split(jax.random.fold_in(jax.random.fold_in(key, width), seed)))

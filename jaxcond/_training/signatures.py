@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from .._device.precision import float64_scope
+from .._jaxpr.compiling import jit
 from .._network.inputs import is_structured
 from .._network.start import Start
 from .._network.task import Task
@@ -65,7 +66,7 @@ def probe_model(task: Task, start: Start) -> dict[str, Any]:
 def _probe_loss(start: Start) -> list[list[float]]:
     noise = np.random.default_rng(0).normal(size=start.f0.shape)
     with float64_scope():
-        slope = jax.jit(jax.grad(start.objective.loss))
+        slope = jit(jax.grad(start.objective.loss))
         return [sample_of(slope(size * noise, start.objective.y)) for size in (0.1, 3.0, 100.0)]
 
 

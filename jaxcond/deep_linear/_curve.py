@@ -13,6 +13,7 @@ from .._device.memory import require_memory
 from .._device.precision import is_concrete, working_dtype
 from .._errors import InputError
 from .._input.validation import count, entry, real_array
+from .._jaxpr.compiling import jit
 from ._lerch import lerch, solve, split_logit
 
 Values = Float[ArrayLike, "*#shape"]
@@ -78,7 +79,7 @@ def _guarded(is_safe: Array, value: Array, substitute: float = 1.0) -> Array:
     return jnp.where(is_safe, value, substitute)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit, static_argnums=4)
 def _s_curve(t: Array, s: Array, a0: Array, tau: Array, layers: int) -> Array:
     t, s, a0, tau = _aligned(t, s, a0, tau)
     is_finite = jnp.isfinite(t)
@@ -143,7 +144,7 @@ def _deep_curve(t: Array, s: Array, a0: Array, layers: int) -> Array:
     return jnp.where(moves, jnp.where(below, rising, falling), jnp.where(a0 > 0, resting, a0))
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit, static_argnums=4)
 def _time_to(a: Array, s: Array, a0: Array, tau: Array, layers: int) -> Array:
     a, s, a0, tau = _aligned(a, s, a0, tau)
     is_there = a == a0

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._device.precision import AnyArray
+from .._jaxpr.compiling import filter_jit
 from .._training.loop import Step
 from ._model import DeepLinear
 
@@ -52,7 +53,7 @@ def _strengths(t: Array, model: DeepLinear, dynamics: Dynamics) -> Array:
     return dynamics.measure(model)[0]
 
 
-@eqx.filter_jit
+@filter_jit
 def flow(
     dynamics: Dynamics,
     model: DeepLinear,

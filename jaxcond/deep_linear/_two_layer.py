@@ -11,6 +11,7 @@ from .._device.memory import require_memory
 from .._device.precision import coarsest_dtype, epsilon, full_products, is_concrete, working_dtype
 from .._errors import InputError
 from .._input.validation import real_array
+from .._jaxpr.compiling import jit
 from ._data import paired_rows, require_sizes, span_and_whiteness
 from ._model import DeepLinear
 
@@ -85,7 +86,7 @@ def _require_whiteness(model: DeepLinear, x: np.ndarray) -> None:
             )
 
 
-@jax.jit
+@jit
 def _product(weights: tuple[Matrix, Matrix], x: Matrix, y: Matrix, times: Array) -> Array:
     dtype = working_dtype(*weights, x, y)
     (first, second), x, y, times = jax.tree.map(lambda a: a.astype(dtype), (weights, x, y, times))

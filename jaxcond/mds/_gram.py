@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float
 from .._device.precision import is_concrete, working_dtype
 from .._input.dissimilarities import Square, as_square, count_points, input_dtype
 from .._input.validation import one_of, real_array
+from .._jaxpr.compiling import filter_jit
 
 KINDS = ("distance", "squared")
 
@@ -29,7 +29,7 @@ def gram(d: Any, *, kind: str) -> Float[Array, "points points"]:
     return _gram(real_array("d", d, finite=False), squared)
 
 
-@eqx.filter_jit
+@filter_jit
 def _gram(d: Any, squared: bool) -> Array:
     points = count_points("d", d.shape)
     # Squares overflow in short integers and in half precision.

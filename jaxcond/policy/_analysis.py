@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .. import probes
 from .._device.precision import epsilon, float64_scope, to_float64, to_numpy
+from .._jaxpr.compiling import filter_jit
 from .._network.parameters import join_parameters, split_parameters
 from .._stats.norms import Vector
 from ..probes._samples import Layout
@@ -136,14 +137,14 @@ class Analysis:
         return Layout.of("∇J", self.parameters)
 
 
-@eqx.filter_jit
+@filter_jit
 @functools.partial(eqx.filter_value_and_grad, has_aux=True)
 def _differentiate(parameters: PyTree, rest: PyTree, mdp: MDP) -> tuple[Array, tuple]:
     total, *others = evaluate(mdp, join_parameters(parameters, rest))
     return total, tuple(others)
 
 
-@eqx.filter_jit
+@filter_jit
 def _choices(mdp: MDP, policy: Policy) -> tuple[Array, Array]:
     """The probabilities of the actions, and the least of them in a visited state."""
     chain = Chain.of(mdp, action_probabilities(mdp, policy))

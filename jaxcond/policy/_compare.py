@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._device.precision import float64_scope, on_device
 from .._input.validation import count, key_or_default, positive
+from .._jaxpr.compiling import filter_jit
 from .._training.optimizers import PlainDescent
 from ..report import Report
 from ._analysis import Analysis, Field
@@ -108,7 +108,7 @@ def _fields(exact: Analysis, flags: list[bool]) -> tuple[np.ndarray | None, dict
     return centre[None] + offsets, fields
 
 
-@eqx.filter_jit
+@filter_jit
 def _at_each(field: Field, displacements: Any) -> Any:
     return jax.vmap(field)(displacements)
 
@@ -137,7 +137,7 @@ def _variances(
     }
 
 
-@eqx.filter_jit
+@filter_jit
 def _total_variances(
     mdp: MDP, policy: Policy, variants: list[dict], episodes: int, steps: int, key: PRNGKeyArray
 ) -> Array:

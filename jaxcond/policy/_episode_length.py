@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 from scipy import sparse
 
 from .._device.precision import float64_scope, to_float64
+from .._jaxpr.compiling import filter_jit
 from ._mdp import MDP
 from ._policies import Policy, action_probabilities
 
@@ -27,7 +27,7 @@ def default_length(mdp: MDP, policy: Policy, gamma_t: bool | None) -> Length:
     run to their end. If they do not end, they reach every state and outlast the discount.
     """
     with float64_scope():
-        probabilities = np.asarray(eqx.filter_jit(action_probabilities)(*to_float64((mdp, policy))))
+        probabilities = np.asarray(filter_jit(action_probabilities)(*to_float64((mdp, policy))))
     onward, discount = _onward(mdp, probabilities), float(mdp.discount)
     start, needed = np.asarray(mdp.start), math.inf
     if gamma_t is not False and discount < 1:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from .._device.precision import full_products, is_concrete
 from .._errors import InputError
 from .._input.validation import one_of, real_array
+from .._jaxpr.compiling import filter_jit
 from .._network.parameters import as_complex, as_real, join_parameters, split_parameters
 from ._actions import Choice, choice_in, log_densities
 from ._exact import Flag
@@ -120,7 +121,7 @@ def _weights(
     return weights if baseline is None else weights - factors * value(episode.states)
 
 
-@eqx.filter_jit
+@filter_jit
 def _reinforce(
     parameters: PyTree,
     rest: PyTree,

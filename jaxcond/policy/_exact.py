@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from .._device.memory import require_memory
 from .._device.precision import epsilon, full_products, is_concrete
 from .._errors import InputError
+from .._jaxpr.compiling import filter_jit
 from .._network.parameters import as_complex, join_parameters, split_parameters
 from ._chain import Chain, Mask, PerAction, PerState, Solve
 from ._mdp import MDP, checked_mdp
@@ -91,7 +91,7 @@ def _infinite(chain: Chain, values: PerState, endless: Mask) -> PerState:
     return values + jax.lax.cond(endless.any(), signed, lambda: jnp.zeros_like(values))
 
 
-@eqx.filter_jit
+@filter_jit
 def evaluate(mdp: MDP, policy: Policy) -> tuple[Float[Array, ""], PerState, Faults]:
     """J, the state values, and the faults."""
     with full_products():
@@ -145,7 +145,7 @@ def _credits(chain: Chain, gamma_t: Flag) -> tuple[Credits, Faults]:
     return Credits(visits, visits[:, None] * advantages), Faults(undefined, *endless)
 
 
-@eqx.filter_jit
+@filter_jit
 def expected_update(
     mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: Flag
 ) -> tuple[PyTree, Faults, Credits]:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._device.precision import AnyArray, float64_scope
+from .._jaxpr.compiling import filter_jit, jit
 from .._jaxpr.rewriting import plainly, rules_in
 from .._network.parameters import join_parameters
 from .._stats.norms import Vector, norm
@@ -109,14 +109,14 @@ def without_rules(parameters: PyTree, rest: PyTree, terms: PerAction) -> tuple[s
             return jnp.sum(terms * jnp.where(terms == 0, 0, plainly(traced, leaves)[0]))
 
         try:
-            vector = flat(jax.jit(jax.grad(total))(jax.tree.leaves(parameters)))
+            vector = flat(jit(jax.grad(total))(jax.tree.leaves(parameters)))
         except (ValueError, NotImplementedError):
             # The rule stands in for what autodiff cannot do, such as a callback.
             vector = np.full_like(flat(parameters), np.nan)
     return rules[0], vector
 
 
-@eqx.filter_jit
+@filter_jit
 def _in_quadrature(
     parameters: PyTree, rest: PyTree, signed: Float[AnyArray, "signs states actions"]
 ) -> PyTree:

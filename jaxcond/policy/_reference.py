@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._jaxpr.compiling import filter_jit
 from .._jaxpr.rewriting import plainly, rules_in
 from .._network.parameters import join_parameters
 from ._estimators import choices_along, weighted_scores
@@ -28,7 +29,7 @@ def _returns(episodes: Episodes, discount: Array) -> Float[Array, "episodes step
     return jax.lax.scan(add, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1].T
 
 
-@eqx.filter_jit
+@filter_jit
 def mean_returns(
     simulator: Simulator, policy: Policy, steps: int, key: PRNGKeyArray
 ) -> Float[Array, " steps"]:

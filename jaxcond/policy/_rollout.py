@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
@@ -11,6 +10,7 @@ from .._device.random import uniform
 from .._device.sharding import on_all_devices, spread
 from .._errors import InputError
 from .._input.validation import count, random_key
+from .._jaxpr.compiling import filter_jit
 from ._mdp import MDP, checked_mdp
 from ._policies import Policy, action_probabilities, require_defined, undefined_states
 from ._simulator import Simulator, play, state_bytes
@@ -58,7 +58,7 @@ def rollout(
     return drawn
 
 
-@eqx.filter_jit
+@filter_jit
 def _simulate(
     simulator: Simulator, policy: Policy, episodes: int, steps: int, key: PRNGKeyArray
 ) -> tuple[Episodes, Array]:
@@ -95,7 +95,7 @@ def _take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@eqx.filter_jit
+@filter_jit
 def _rollout(
     mdp: MDP, policy: Policy, episodes: int, steps: int, key: PRNGKeyArray
 ) -> tuple[Episodes, Array]:

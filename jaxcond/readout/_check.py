@@ -3,7 +3,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -12,6 +11,7 @@ from scipy import linalg
 from .._device.precision import AnyArray, epsilon, float64_scope, full_products, to_float64
 from .._errors import InputError
 from .._input.validation import positive
+from .._jaxpr.compiling import filter_jit
 from ..report import Condition, Report
 from ._linear_range import Scope, departures, linear_range
 from ._results import CheckDetails
@@ -133,7 +133,7 @@ def _differentiate(response: Response, stimulus: AnyArray) -> tuple[np.ndarray, 
     raise InputError(f"`response` cannot be differentiated. {problem}") from errors[0]
 
 
-@eqx.filter_jit
+@filter_jit
 def _jacobian(response: Response, stimulus: AnyArray, mode: Callable) -> Array:
     return mode(functools.partial(respond, response))(stimulus)
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._device.precision import AnyArray
+from .._jaxpr.compiling import filter_jit
 from ._sensitivity import Response, respond
 
 Scope = Callable[[], AbstractContextManager]
@@ -39,7 +39,7 @@ def departures(
         return radii, np.nan_to_num(gaps / (steepest.S[0] * radii), nan=np.inf, posinf=np.inf)
 
 
-@eqx.filter_jit
+@filter_jit
 def _changes(response: Response, weights: AnyArray, stimulus: AnyArray, steps: AnyArray) -> Array:
     def change(step: Array) -> Array:
         return (

@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from .._device.precision import AnyArray, coarsest_dtype, epsilon, full_products
 from .._errors import InputError
 from .._input.validation import floating_array
 from .._jaxpr.closures import Detached
+from .._jaxpr.compiling import filter_jit
 from ._transform import equilibrated
 
 Response = Callable[[Float[Array, " dimensions"]], Float[Array, " units"]]
@@ -54,7 +54,7 @@ def sensitivity(
     return _sensitivity(response, checked_weights("weights", weights), checked_stimulus(stimulus))
 
 
-@eqx.filter_jit
+@filter_jit
 def _sensitivity(response: Response, weights: AnyArray, stimulus: AnyArray) -> Array:
     def read(stimulus: Array) -> Array:
         responses = respond(response, stimulus)

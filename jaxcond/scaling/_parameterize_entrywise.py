@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from .._device.precision import is_concrete
 from .._errors import InputError
+from .._jaxpr.compiling import jit
 from .._jaxpr.walks import equations
 from .._network.parameters import is_key
 from .._training.optimizers import Optimizer, accepting_extras
@@ -56,7 +57,7 @@ def require_entrywise(
     programs = _with_stand_ins(start), _with_stand_ins(step)
     if (digest := _digest(programs)) not in _passed:
         with jax.core.eval_context():
-            start, step = (jax.jit(core.jaxpr_as_fun(program)) for program in programs)
+            start, step = (jit(core.jaxpr_as_fun(program)) for program in programs)
             _try(start, step, jax.tree.leaves_with_path(shapes))
         _passed.add(digest)
 

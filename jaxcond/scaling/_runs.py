@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._device.precision import full_products
+from .._jaxpr.compiling import filter_jit
 from .._network.network import Network
 from .._network.room import data_bytes, model_bytes
 from .._network.task import Task
@@ -120,7 +121,7 @@ class _Rule(eqx.Module):
         )
 
 
-@eqx.filter_jit
+@filter_jit
 def _outputs(network: Network, x: Array) -> Array:
     return network.on_batch(x)
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._device.precision import epsilon, full_products
 from .._errors import InputError
+from .._jaxpr.compiling import filter_jit
 from .._network.room import data_bytes, model_bytes
 from .._network.start import Start
 from .._network.task import Task
@@ -94,7 +95,7 @@ class _Rule(eqx.Module):
         return found._replace(record=found.record[0])
 
 
-@eqx.filter_jit
+@filter_jit
 def _whole_loss(task: Task, parameters: PyTree) -> Float[Array, ""]:
     x, y = (task.x, task.objective.y) if task.x_test is None else (task.x_test, task.y_test)
     return task.objective.loss(task.network.at(parameters).on_batch(x), jnp.asarray(y))

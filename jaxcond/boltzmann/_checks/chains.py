@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..._device.precision import full_products, on_device
+from ..._jaxpr.compiling import filter_jit
 from ..._stats.estimate import student_quantile
 from .._machines.machine import AbstractMachine, in_one_dtype
 from .._machines.patterns import Patterns
@@ -202,7 +202,7 @@ class Chains:
         return Phase(mean, chances, error, draws, stuck, self.left_out)
 
 
-@eqx.filter_jit
+@filter_jit
 def _run(
     model: AbstractMachine,
     colouring: Colouring | None,

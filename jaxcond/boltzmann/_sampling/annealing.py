@@ -2,7 +2,6 @@ import dataclasses
 import math
 from typing import NamedTuple, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import special
 
 from ..._device.precision import float64_scope, to_float64
 from ..._input.validation import count, host_generator, random_key
+from ..._jaxpr.compiling import filter_jit
 from ..._stats.estimate import Estimate
 from ..._stats.moments import FEWEST_EVENTS
 from .._machines.limits import require_chains
@@ -161,7 +161,7 @@ def _weigh_apart(
     return [logs[owners == group] for group in range(centres.shape[1])]
 
 
-@eqx.filter_jit
+@filter_jit
 def _anneal(
     model: AbstractMachine,
     colouring: Colouring | None,

@@ -1,6 +1,5 @@
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from ..._device.random import uniform
 from ..._device.sharding import on_all_devices, spread
 from ..._errors import InputError
 from ..._input.validation import count, random_key, real_array
+from ..._jaxpr.compiling import filter_jit
 from .._machines.limits import require_chains
 from .._machines.machine import AbstractMachine, checked_machine, in_one_dtype
 from .._machines.patterns import binary
@@ -75,7 +75,7 @@ def _checked_betas(betas: Any) -> Any:
     return ladder
 
 
-@eqx.filter_jit
+@filter_jit
 def _sample(
     model: AbstractMachine,
     colouring: Colouring | None,

@@ -12,6 +12,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import float64_scope, full_products, to_float64
 from ..._device.tiles import by_device
 from ..._errors import InputError
+from ..._jaxpr.compiling import jit
 from .._machines.limits import require_weights
 from .._machines.machine import AbstractMachine, Vector, checked_machine, in_one_dtype
 from .._machines.patterns import Patterns, binary
@@ -56,7 +57,7 @@ def require_exact(model: Any, *, repeats: float = 1) -> AbstractMachine:
 def compiled(function: Any) -> Any:
     """`jax.jit` for a function of a model: in one dtype, with full products."""
 
-    @jax.jit
+    @jit
     @functools.wraps(function)
     def wrapper(model: AbstractMachine, *arguments: Any) -> Any:
         with full_products():

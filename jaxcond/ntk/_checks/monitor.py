@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from scipy import linalg
 from ..._device.precision import epsilon, full_products, on_device, to_float64
 from ..._errors import InputError
 from ..._input.validation import count, examples, positive
+from ..._jaxpr.compiling import filter_jit
 from ..._jaxpr.walks import equations
 from ..._network.batched import Batched
 from ..._network.checkpoints import at_checkpoint, private_copy
@@ -37,7 +37,7 @@ class _Snapshot(NamedTuple):
     layers: list[Float[Any, "sample sample"]]
 
 
-@eqx.filter_jit
+@filter_jit
 def _snapshot(first: Network, network: Network, x: Array) -> _Snapshot:
     with full_products():
         change = jax.tree.map(jnp.subtract, network.parameters, first.parameters)

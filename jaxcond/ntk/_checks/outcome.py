@@ -2,12 +2,12 @@
 
 import math
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._device.precision import float64_scope, to_numpy
+from ..._jaxpr.compiling import filter_jit
 from ..._network.network import Network
 from ..._network.objective import Objective
 from ..._network.start import Start
@@ -62,7 +62,7 @@ def _kernel_change(problem: Problem, trained: Network) -> float:
     return relative_change(before, start.precisely(kernel_of, trained, x))
 
 
-@eqx.filter_jit
+@filter_jit
 def _conditioning(spectrum: Spectrum, objective: Objective, f0: np.ndarray) -> tuple[Array, Array]:
     gradient = jax.grad(objective.loss)(f0, objective.y)
     return spectrum.condition_number(), spectrum.unlearnable(gradient)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from ..._device.precision import coarsest_dtype, epsilon
+from ..._jaxpr.compiling import filter_jit
 from ..._network.batched import Batched
 from ..._network.start import Start
 from .._predictors.base import Destination
@@ -63,7 +63,7 @@ def _departure(
         return float(np.nan_to_num((gap - 4 * doubt - noise) / size).max(initial=0))
 
 
-@eqx.filter_jit
+@filter_jit
 def _probe(
     batched: Batched, destination: Destination, steps: Array, bits: PyTree
 ) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import full_products, is_concrete, working_dtype
 from ..._errors import InputError
 from ..._input.validation import count, examples, positive, real_array
+from ..._jaxpr.compiling import jit
 from .accuracy import barely_resolved, doubt_of, if_accurate
 from .predict import clock_of, flaw_of, require_semidefinite, respond
 from .spectrum import AbstractClock, Flow, Spectrum
@@ -128,7 +129,7 @@ def _joint_kernel(name: str, kernel: Any, train: int, points: int) -> Array | np
     return kernel
 
 
-@jax.jit
+@jit
 def _moments(
     ntk: Array, nngp: Array, y: Array, clock: AbstractClock, ridge: Array, noise: Array
 ) -> tuple[Ensemble, tuple[Array, Array], Array]:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, final
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,6 +10,7 @@ from scipy.sparse import linalg as sparse
 
 from ..._device.precision import AnyArray, float64_scope
 from ..._errors import InputError
+from ..._jaxpr.compiling import filter_jit, jit
 from .krylov import Krylov, Vector, Weighting
 from .operators import AbstractOperator, DenseOperator
 from .spectrum import Modes, Spectrum
@@ -19,14 +19,14 @@ _ACCURACY = 1e-7
 _NOT_FINITE = "The kernel is not finite: the model's gradient is NaN or infinite on some example."
 
 
-@jax.jit
+@jit
 def _all_modes(matrix: Array) -> Modes:
     rows = matrix.shape[1]
     spectrum = Spectrum.of(matrix[:rows])
     return Modes(spectrum, matrix[rows:] @ spectrum.vectors)
 
 
-@eqx.filter_jit
+@filter_jit
 def _apply(operator: AbstractOperator, dual: AnyArray) -> Array:
     return operator(jax.numpy.asarray(dual))
 

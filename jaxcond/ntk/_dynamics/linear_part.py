@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..._device.precision import float64_scope, working_dtype
+from ..._jaxpr.compiling import filter_jit
 from ..._training.optimizers import Optimizer, PlainDescent, accepting_extras
 
 # A power of two scales without rounding.
@@ -115,7 +116,7 @@ def is_plainly_nonlinear(optimizer: Optimizer, parameters: PyTree) -> bool:
             return True
 
 
-@eqx.filter_jit
+@filter_jit
 def _departure(watched: Watched, parameters: PyTree) -> Array:
     def step(state: WatchedState, size: Array) -> tuple[WatchedState, None]:
         gradient = jax.tree.map(lambda leaf: size * leaf, parameters)

@@ -1,6 +1,5 @@
 """The empirical kernel without its matrix."""
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -9,6 +8,7 @@ from ..._device.precision import full_products
 from ..._errors import InputError
 from ..._input.validation import count as whole_number
 from ..._input.validation import real_array
+from ..._jaxpr.compiling import filter_jit
 from ..._network.batched import Batched
 from ..._network.inputs import checked_inputs
 from ..._network.network import Apply, Network
@@ -37,7 +37,7 @@ def product(
     return _product(Batched(network, inputs), vector)
 
 
-@eqx.filter_jit
+@filter_jit
 def _product(batched: Batched, vector: Array | np.ndarray) -> Array:
     with full_products():
         return batched.push(batched.pull(jnp.ravel(vector))).reshape(vector.shape)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from ..._device.memory import device_bytes
 from ..._device.precision import AnyArray
 from ..._device.tiles import by_device, even_size
+from ..._jaxpr.compiling import filter_jit
 from ..._network.batched import Batched, in_batches
 from .._limit.analytic import Limit
 
@@ -65,7 +66,7 @@ class LimitOperator(AbstractOperator):
         blocks = self._blocks()
         return self.limit(blocks[corner[0]], blocks[corner[1]], np.float64).ntk
 
-    @eqx.filter_jit
+    @filter_jit
     def _first_tiles(self) -> Array:
         size = even_size(len(self.x), _TILE) ** 2 * np.dtype(np.float64).itemsize
         # On a CPU the budget is the process's; an accelerator has its memory to itself.

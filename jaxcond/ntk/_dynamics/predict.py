@@ -10,6 +10,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import epsilon, full_products, is_concrete, working_dtype
 from ..._errors import InputError
 from ..._input.validation import examples, positive, real_array
+from ..._jaxpr.compiling import jit
 from .accuracy import barely_resolved, doubt_of, if_accurate
 from .spectrum import AbstractClock, Descent, Flow, Spectrum
 
@@ -137,7 +138,7 @@ def clock_of(times: Any, steps: Any, learning_rate: Any) -> AbstractClock:
     return Descent(durations.reshape(-1), learning_rate)
 
 
-@jax.jit
+@jit
 def _predict(
     kernel: Array,
     y: Array,

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..._device.precision import float64_scope, is_floating
+from ..._jaxpr.compiling import filter_jit
 from ..._training.optimizers import PlainDescent
 from .linear_part import LinearPart
 from .sharpness import watched_steps
@@ -81,7 +81,7 @@ def _critical_gain(memory: Float[np.ndarray, " lags"]) -> float:
     return float(real[real > 0].min(initial=np.inf))
 
 
-@eqx.filter_jit
+@filter_jit
 def _probe(linear: LinearPart, steps: np.int32, marks: np.ndarray) -> tuple[Array, ...]:
     """The lowest and the highest gain on a new gradient, and the highest on a steady one.
 

@@ -3,13 +3,13 @@
 import math
 from typing import Any, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..._device.precision import AnyArray, float64_scope, full_products, working_dtype
+from ..._jaxpr.compiling import filter_jit
 from ..._network.batched import Batched
 from ..._network.objective import Objective
 from ..._network.start import Start
@@ -85,7 +85,7 @@ class SharpnessTracker:
             self.curvatures.append(values[-1])
 
 
-@eqx.filter_jit
+@filter_jit
 def _on_batches(
     kernel: AbstractOperator, objective: Objective, f: AnyArray, vector: AnyArray, steps: AnyArray
 ) -> Array:
@@ -94,7 +94,7 @@ def _on_batches(
     )(steps)
 
 
-@eqx.filter_jit
+@filter_jit
 def _largest(
     kernel: AbstractOperator,
     objective: Objective | None,

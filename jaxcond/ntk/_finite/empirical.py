@@ -3,7 +3,6 @@
 import functools
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -14,6 +13,7 @@ from ..._device.sharding import on_all_devices, spread
 from ..._device.tiles import by_device
 from ..._errors import InputError
 from ..._input.validation import count, one_of
+from ..._jaxpr.compiling import filter_jit, jit
 from ..._network.inputs import InputTable, checked_inputs
 from ..._network.network import Apply, Form, Network, flatten_network
 from .contraction import contract
@@ -75,7 +75,7 @@ def empirical(
         return _kernel_of_arrays(arrays, table, x1, x2, form, outputs, tile)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jit, static_argnums=(4, 5, 6))
 def _kernel_of_arrays(
     arrays: list,
     table: InputTable | None,
@@ -88,7 +88,7 @@ def _kernel_of_arrays(
     return kernel_of(form.network(arrays, table), x1, x2, outputs=outputs, tile=tile)
 
 
-@eqx.filter_jit
+@filter_jit
 def kernel_of(
     network: Network,
     x1: ArrayLike,

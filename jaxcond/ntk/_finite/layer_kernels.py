@@ -1,11 +1,11 @@
 """The tangent kernel, split by the layer that holds the parameters."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..._device.precision import full_products
+from ..._jaxpr.compiling import filter_jit
 from ..._network.network import Network
 from ..._network.parameters import is_nnx
 from .contraction import contract
@@ -35,7 +35,7 @@ def layers_of(parameters: PyTree) -> dict[str, list[int]]:
     return layers
 
 
-@eqx.filter_jit
+@filter_jit
 def _kernels(network: Network, x: ArrayLike) -> list[Array]:
     x = jnp.asarray(x)
     network.output_shape("x", x)

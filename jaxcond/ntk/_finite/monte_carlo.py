@@ -12,6 +12,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import full_products
 from ..._errors import InputError
 from ..._input.validation import count, random_key
+from ..._jaxpr.compiling import filter_jit, jit
 from ..._network.batched import Batched
 from ..._network.inputs import checked_inputs
 from ..._network.network import Apply, Network
@@ -71,7 +72,7 @@ def monte_carlo(
     return SampledKernels(*mean, *jnp.sqrt(squares / (samples * (samples - 1.0))))
 
 
-@eqx.filter_jit
+@filter_jit
 def _draw(network: Network, x1: Array, x2: Array | None) -> Float[Array, "2 n1 n2"]:
     ntk = kernel_of(network, x1, x2, outputs="mean")
 
@@ -84,7 +85,7 @@ def _draw(network: Network, x1: Array, x2: Array | None) -> Float[Array, "2 n1 n
     return jnp.stack([ntk, nngp])
 
 
-@jax.jit
+@jit
 def _include(mean: Array, squares: Array, draw: Array, seen: int) -> tuple[Array, Array]:
     """Welford's update of a mean, and of the sum of squared distances from it."""
     gap = draw - mean

@@ -16,6 +16,7 @@ from scipy import special
 
 from ..._device.precision import WORTH_A_COMPILATION, AnyArray, to_numpy
 from ..._errors import InputError
+from ..._jaxpr.compiling import jit
 
 # The chance that one test rejects one untouched array.
 FALSE_ALARM = 1e-12
@@ -147,7 +148,7 @@ def _measure(function: Callable[..., Any], values: AnyArray, *arguments: Any) ->
         return to_numpy(_compiled(function)(values, *arguments))
 
 
-_compiled = functools.cache(jax.jit)
+_compiled = functools.cache(jit)
 
 
 def _widened(values: AnyArray) -> AnyArray:

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from ..._device.precision import is_concrete, is_floating
 from ..._errors import InputError
+from ..._jaxpr.compiling import filter_jit
 from ..._network.network import Network
 from ..._network.parameters import ComplexParts
 from .graph.algebra import add, parts_of
@@ -84,7 +85,7 @@ def _traced_dtype(array: Any, dtype: Any) -> Any:
     return jnp.promote_types(own, dtype) if is_floating(array) else own
 
 
-@eqx.filter_jit
+@filter_jit
 def _call(model: PyTree, apply: Any, example: PyTree) -> Any:
     return Network(*eqx.partition(model, eqx.is_array), apply)(example)
 

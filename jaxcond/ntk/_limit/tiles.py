@@ -13,6 +13,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import is_floating
 from ..._device.sharding import spread
 from ..._device.tiles import by_device, cover, even_size
+from ..._jaxpr.compiling import jit
 from .passes import Sides, sides_of, tile_of
 from .rules.base import Block
 from .schedule import Schedule
@@ -43,7 +44,7 @@ def _pairs_at_once(schedule: Schedule, *, own: bool) -> int:
     return max(room // entries, _LEAST_LANES) if entries <= room else 1
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4, 5))
+@functools.partial(jit, static_argnums=(0, 4, 5))
 def fill_kernels(
     schedule: Schedule,
     numbers: list,

@@ -2,12 +2,12 @@
 
 from typing import final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..._device.precision import float64_scope, to_numpy
+from ..._jaxpr.compiling import jit
 from ..._network.start import Start
 from ..._training.loop import Stretch
 from .._dynamics.frozen import FrozenKernel
@@ -51,7 +51,7 @@ class ClosedForm(AbstractPredictor):
         return Destination(dual=state)
 
 
-@jax.jit
+@jit
 def _evolve(modes: Modes, residual: Array, clock: AbstractClock) -> tuple[Array, Array]:
     spectrum = modes.spectrum
     coordinates, factors = spectrum.coordinates(residual), clock.dual(spectrum.values)

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from ..._jaxpr.compiling import filter_jit
 from ..._jaxpr.program import Program, Slot, Step
 from ..._network.network import Network
 from ..._stats.estimate import Estimate
@@ -91,7 +91,7 @@ def _of_pairs(
     return np.array(found, np.float64).T
 
 
-@eqx.filter_jit
+@filter_jit
 def _exchange(
     own: Network, other: Network, x: Array, chosen: tuple[bool, ...]
 ) -> Float[Array, " 2"]:

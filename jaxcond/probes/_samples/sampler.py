@@ -17,6 +17,7 @@ from ..._device.precision import full_products
 from ..._device.tiles import even_size
 from ..._errors import InputError
 from ..._jaxpr.closures import Detached
+from ..._jaxpr.compiling import filter_jit
 from ..._jaxpr.random_parts import jittered, nan_where_random
 from ..._jaxpr.walks import coarsest_in
 from .._function import UntraceableError
@@ -56,13 +57,13 @@ class _Draw(eqx.Module):
         return self.layout.flatten(Detached(self.estimator)(key), f"`{self.name}(key)`")
 
 
-@eqx.filter_jit
+@filter_jit
 def _draw_chunk(draw: _Draw, key: PRNGKeyArray, first: np.uint32, size: int) -> Array:
     numbers = jnp.arange(size, dtype=jnp.uint32) + first
     return jax.vmap(lambda number: draw(jax.random.fold_in(key, number)))(numbers)
 
 
-@eqx.filter_jit
+@filter_jit
 def _roundings(draw: _Draw, key: PRNGKeyArray, size: int) -> Array:
     return jax.vmap(lambda key: jittered(draw, key) - draw(key))(jax.random.split(key, size))
 
@@ -115,7 +116,7 @@ class Sampler:
     @functools.cached_property
     def is_constant(self) -> Bool[np.ndarray, " size"]:
         """Where the estimator's program shows that no key can change the value."""
-        return ~np.isnan(np.asarray(eqx.filter_jit(nan_where_random)(self.draw, self.key)))
+        return ~np.isnan(np.asarray(filter_jit(nan_where_random)(self.draw, self.key)))
 
     @functools.cached_property
     def rounding(self) -> Float[np.ndarray, " size"]:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from ...._device.precision import float64_scope
 from ...._errors import InputError
+from ...._jaxpr.compiling import jit
 
 Elementwise = Callable[[Array], Array]
 # The mean of φ(t), of φ′(t), or of t·φ(t).
@@ -53,7 +54,7 @@ def find_kinks(function: Elementwise) -> tuple[float, ...]:
     return kinks
 
 
-_value_and_slope = jax.jit(
+_value_and_slope = jit(
     lambda function, t: jnp.stack(value_and_slope(function, t)), static_argnums=0
 )
 

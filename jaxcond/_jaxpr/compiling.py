@@ -1,0 +1,146 @@
+"""Compiling a program only as well as its running time repays.
+
+On a CPU, XLA takes a quarter of a second to optimise a program that a small check then runs for a
+millisecond. Inside `repeated`, the programs of `jit` and `filter_jit` are weighed first, and light
+ones are compiled in a fifth of that time. The choice depends on shapes alone, never on timing or on
+earlier calls, so the same call always rounds the same way.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+from jax.extend import core
+from jax.extend.core import primitives
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# What a loop is taken to run, if its length is data.
+LOOP_STEPS = 256
+
+_IN_ONE_PIECE: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    # The older code generator is twice as quick. Later versions of XLA do not have it.
+    _IN_ONE_PIECE["xla_cpu_use_fusion_emitters"] = False
+# XLA's options for a program that handles up to so many numbers in all its calls. At each limit
+# the slower code costs about a tenth of the time that its compilation saves.
+_EFFORTS = {
+    2**26: _IN_ONE_PIECE | {"xla_backend_optimization_level": 0},
+    2**31: _IN_ONE_PIECE | {"xla_backend_optimization_level": 1},
+    math.inf: None,
+}
+
+_calls: contextvars.ContextVar[float | None] = contextvars.ContextVar("calls", default=None)
+_weighed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+with jax.core.eval_context():
+    _NOT_TRACING = core.get_opaque_trace_state()
+
+
+@contextlib.contextmanager
+def repeated(times: float = 1) -> Iterator[None]:
+    """Says that each program in here runs about so many times. Nested scopes multiply.
+
+    Outside every scope a program is fully optimised, since a user may call it without end.
+    """
+    token = _calls.set((_calls.get() or 1) * times)
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, with the effort that `repeated` calls for."""
+    # All share one trace.
+    compiled = {
+        most: jax.jit(function, compiler_options=effort, **options)
+        for most, effort in _EFFORTS.items()
+    }
+    optimized = compiled[math.inf]
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        calls = _calls.get()
+        if calls is None or not _may_choose():
+            return optimized(*args, **kwargs)
+        work = calls * _work(optimized.trace(*args, **kwargs).jaxpr.jaxpr)
+        return compiled[min(most for most in compiled if work <= most)](*args, **kwargs)
+
+    return call
+
+
+def filter_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The same for `equinox.filter_jit`: arrays are traced, and everything else is static."""
+
+    def on_arrays(rest: _Rest, arrays: list[Any]) -> tuple[_Rest, list[Any]]:
+        args, kwargs = rest.around(arrays)
+        return _split(function(*args, **kwargs))  # pyright: ignore[reportCallIssue]
+
+    on_arrays.__name__ = on_arrays.__qualname__ = function.__name__
+    compiled = jit(on_arrays)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        rest, arrays = compiled(*_split((args, kwargs)))
+        return rest.around(arrays)
+
+    return call
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    """A tree without its arrays, whose places hold `None`."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def around(self, arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten(
+            next(remaining) if leaf is None else leaf for leaf in self.leaves
+        )
+
+
+def _split(tree: Any) -> tuple[_Rest, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+    return _Rest(structure, others), arrays
+
+
+def _may_choose() -> bool:
+    """Only the outermost program takes options, and these are a CPU's."""
+    return core.get_opaque_trace_state() == _NOT_TRACING and jax.default_backend() == "cpu"
+
+
+def _work(program: core.Jaxpr) -> int:
+    """How many numbers the generated code handles. Large products go to a library instead."""
+    if program not in _weighed:
+        _weighed[program] = sum(map(_work_of_step, program.eqns))
+    return _weighed[program]
+
+
+def _work_of_step(step: core.JaxprEqn) -> int:
+    if bodies := list(core.jaxprs_in_params(step.params)):
+        unknown = LOOP_STEPS if step.primitive is primitives.while_p else 1
+        return step.params.get("length", unknown) * sum(map(_work, bodies))
+    # These touch only a part of their first operand.
+    if step.primitive in (primitives.dynamic_slice_p, primitives.gather_p):
+        touched = step.outvars
+    elif step.primitive in (primitives.dynamic_update_slice_p, primitives.scatter_p):
+        touched = step.invars[1:]
+    else:
+        touched = [*step.invars, *step.outvars]
+    size = max((math.prod(getattr(item.aval, "shape", ())) for item in touched), default=0)
+    # One step of the program, but about a hundred operations on each number.
+    return size * (100 if step.primitive is primitives.random_bits_p else 1)
