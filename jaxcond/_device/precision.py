@@ -17,6 +17,7 @@ AnyArray = jax.Array | np.ndarray
 MATMUL_PRECISION = "highest"
 # The host is done with a smaller array before a program for it has compiled.
 WORTH_A_COMPILATION = 2**22
+_HAVE_FLOAT64 = ("cpu", "gpu")
 
 
 @contextlib.contextmanager
@@ -26,8 +27,16 @@ def full_products() -> Iterator[None]:
         yield
 
 
+def current_device() -> Any:
+    """Where a new array goes: the device that `jax.default_device` names, or else the first."""
+    chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
 def device_has_float64() -> bool:
-    return jax.default_backend() in ("cpu", "gpu")
+    return current_device().platform in _HAVE_FLOAT64
 
 
 @contextlib.contextmanager
@@ -83,7 +92,9 @@ def on_device(tree: Tree, dtype: Any = None) -> Tree:
             return leaf
         wanted = dtype if dtype is not None and is_floating(leaf) else leaf.dtype
         wanted = jax.dtypes.canonicalize_dtype(wanted)
-        if isinstance(leaf, jax.Array) and leaf.size > WORTH_A_COMPILATION and device_has_float64():
+        # The array may lie on the accelerator even while the current device is the CPU.
+        converts_in_place = jax.default_backend() in _HAVE_FLOAT64
+        if isinstance(leaf, jax.Array) and leaf.size > WORTH_A_COMPILATION and converts_in_place:
             return leaf.astype(wanted)
         is_ready = isinstance(leaf, jax.Array) and leaf.dtype == wanted
         return leaf if is_ready else jax.device_put(np.asarray(leaf, wanted).view())

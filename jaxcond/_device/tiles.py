@@ -3,14 +3,14 @@
 import math
 from typing import TypeVar
 
-import jax
+from .precision import current_device
 
 Choice = TypeVar("Choice")
 
 
 def by_device(*, cpu: Choice, accelerator: Choice) -> Choice:
     """A CPU wants pieces that fit its cache, and an accelerator pieces that keep it busy."""
-    return cpu if jax.default_backend() == "cpu" else accelerator
+    return cpu if current_device().platform == "cpu" else accelerator
 
 
 def even_size(total: int, most: int) -> int:

@@ -3,11 +3,10 @@ import importlib.metadata
 import platform
 from typing import Any
 
-import jax
 import numpy as np
 
 from .. import __version__
-from .._device.precision import MATMUL_PRECISION
+from .._device.precision import MATMUL_PRECISION, current_device
 
 
 @functools.cache
@@ -22,7 +21,7 @@ def describe_environment(dtype: Any) -> dict[str, str]:
         "jaxcond": __version__,
         **_versions(),
         "python": platform.python_version(),
-        "device": jax.local_devices()[0].device_kind,
+        "device": current_device().device_kind,
         "dtype": np.dtype(dtype).name,
         "matmul_precision": MATMUL_PRECISION,
     }

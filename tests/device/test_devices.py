@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxcond import nn, ntk
+from jaxcond._device import precision, tiles
 
 SETUP = """
 import jax, numpy as np, optax
@@ -104,3 +106,17 @@ def test_full_precision_reaches_the_users_products(tmp_path):
     (program,) = (path.read_text() for path in tmp_path.glob("*_advance*.mlir"))
     products = re.findall(r"stablehlo\.dot_general.*", program)
     assert len(products) >= 3 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_the_chosen_device_decides_the_tiles_and_where_formulas_run(monkeypatch):
+    """Beside a pretended TPU, which is the first device unless the CPU is asked for."""
+    cpu, tpu = jax.local_devices(backend="cpu")[0], types.SimpleNamespace(platform="tpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [cpu if backend else tpu])
+
+    def choice():
+        return precision.current_device(), tiles.by_device(cpu="small", accelerator="large")
+
+    assert choice() == (tpu, "large") and not precision.device_has_float64()
+    for scope in (jax.default_device(cpu), jax.default_device("cpu"), precision.float64_scope()):
+        with scope:
+            assert choice() == (cpu, "small") and precision.device_has_float64()
