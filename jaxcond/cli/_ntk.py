@@ -102,41 +102,49 @@ def ntk(
         raise InputError("--resume and --distributed are for a sweep, not for --map.")
     rate = None if learning_rate is None else positive("--learning-rate", learning_rate)
     by_depth = axis == "depth"
-    own = import_maker(model, by_depth) if model else None
-    narrowest = one_model(own[0], min(listed), by_depth) if own and file else None
-    data = load_examples(
-        file, target, classes, decimal, smooth_regression, narrowest, header=header, ignore=ignore
-    )
-    if holdout is None and resume and resume.is_dir():
-        # A sweep that was begun without held-out rows goes on without them.
-        settings = Directory(resume).settings
-        holdout = 0 if settings and settings.get("x_test") is None else None
-    x, y, x_test, y_test, notes = prepare(
-        data, examples, holdout, seed, standardize=standardize, flatten=not model
-    )
-    make_model, note = own or built_in_mlp(x, y, by_depth, **architecture)
-    shared: dict[str, Any] = {
-        "widths": listed,
-        "steps": steps,
-        "tolerance": tolerance,
-        "optimizer": named_optimizer(optimizer, rate),
-        "loss": named_loss(loss, data.classes is not None),
-        "batch_size": batch_size,
-        "x_test": x_test,
-        "y_test": y_test,
-    }
-    if against is not None:
-        shared["against"] = against.lower().replace("-", "_")
-    job = joined(*cluster) if distributed else contextlib.nullcontext(True)
-    with job as is_first, progress_bar("Training") as progress:
-        shared |= {
-            "key": jax.random.key(seed),
-            "seeds": seeds or (3 if axis else 8),
-            "progress": progress,
+    # JAX can join a job only before its first array, and --model may make one as it is imported.
+    with joined(*cluster) if distributed else contextlib.nullcontext(True) as is_first:
+        own = import_maker(model, by_depth) if model else None
+        narrowest = one_model(own[0], min(listed), by_depth) if own and file else None
+        data = load_examples(
+            file,
+            target,
+            classes,
+            decimal,
+            smooth_regression,
+            narrowest,
+            header=header,
+            ignore=ignore,
+        )
+        if holdout is None and resume and resume.is_dir():
+            # A sweep that was begun without held-out rows goes on without them.
+            settings = Directory(resume).settings
+            holdout = 0 if settings and settings.get("x_test") is None else None
+        x, y, x_test, y_test, notes = prepare(
+            data, examples, holdout, seed, standardize=standardize, flatten=not model
+        )
+        make_model, note = own or built_in_mlp(x, y, by_depth, **architecture)
+        shared: dict[str, Any] = {
+            "widths": listed,
+            "steps": steps,
+            "tolerance": tolerance,
+            "optimizer": named_optimizer(optimizer, rate),
+            "loss": named_loss(loss, data.classes is not None),
+            "batch_size": batch_size,
+            "x_test": x_test,
+            "y_test": y_test,
         }
-        if axis:
-            report = getattr(topic, f"map_{axis.replace('-', '_')}")(make_model, x, y, **shared)
-        else:
-            shared |= {"directory": resume, "distributed": distributed}
-            report = topic.sweep(make_model, x, y, **shared)
+        if against is not None:
+            shared["against"] = against.lower().replace("-", "_")
+        with progress_bar("Training") as progress:
+            shared |= {
+                "key": jax.random.key(seed),
+                "seeds": seeds or (3 if axis else 8),
+                "progress": progress,
+            }
+            if axis:
+                report = getattr(topic, f"map_{axis.replace('-', '_')}")(make_model, x, y, **shared)
+            else:
+                shared |= {"directory": resume, "distributed": distributed}
+                report = topic.sweep(make_model, x, y, **shared)
     return report.with_notes([*notes, note]) if is_first else None
