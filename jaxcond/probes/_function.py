@@ -15,7 +15,6 @@ from jaxtyping import PyTree
 from .._device.precision import epsilon, is_floating
 from .._errors import InputError
 from .._jaxpr.closures import copied_constants
-from .._jaxpr.compiling import jit
 from .._jaxpr.rewriting import cast, plainly, rules_in, wide
 from .._jaxpr.rounding import FINEST, MARGIN, rounding_of
 from .._jaxpr.walks import coarsest_in, equations
@@ -89,7 +88,7 @@ class _Programs:
             function = functools.partial(self._evaluate, mode)
             if rounding:
                 function = functools.partial(rounding_of, function, **rounding)
-            self._compiled[name] = jit(function)
+            self._compiled[name] = jax.jit(function)
             try:
                 self._compiled[name].lower(*example)
             except Exception:  # Each primitive refuses with an error of its own.
