@@ -21,6 +21,8 @@ import jax.core
 from jax.extend import core
 from jax.extend.core import primitives
 
+from .._device.tiles import by_device
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -120,7 +122,7 @@ def _split(tree: Any) -> tuple[_Rest, list[Any]]:
 
 def _may_choose() -> bool:
     """Only the outermost program takes options, and these are a CPU's."""
-    return core.get_opaque_trace_state() == _NOT_TRACING and jax.default_backend() == "cpu"
+    return core.get_opaque_trace_state() == _NOT_TRACING and by_device(cpu=True, accelerator=False)
 
 
 def _work(program: core.Jaxpr) -> int:

@@ -27,12 +27,43 @@ def opened(body: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return (body.jaxpr, body.consts) if isinstance(body, core.ClosedJaxpr) else (body, [])
 
 
+def parameters_of(equation: core.JaxprEqn) -> dict[str, Any]:
+    """Under `jax_remat3`, a checkpoint is a `hijax` primitive: an object that holds its own."""
+    return getattr(equation.params.get("_prim"), "params", equation.params)
+
+
+def bodies_of(equation: core.JaxprEqn) -> list[core.Jaxpr]:
+    return list(core.jaxprs_in_params(parameters_of(equation)))
+
+
+def is_checkpoint(equation: core.JaxprEqn) -> bool:
+    """Whether it is a `jax.checkpoint`. The `hijax` form has no public class to match."""
+    return {"jaxpr", "policy"} <= parameters_of(equation).keys()
+
+
+def _is_checkpoint_name(equation: core.JaxprEqn) -> bool:
+    """Whether it is a `checkpoint_name`, which only labels its operand for a policy."""
+    is_hijax = "_prim" in equation.params
+    return equation.primitive is primitives.name_p or (
+        is_hijax and type(equation.params["_prim"]).__name__ == "CheckpointName"
+    )
+
+
 def equations(steps: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
     """These steps, each followed by those inside its loops, branches and calls."""
     for step in steps:
         yield step
-        for body in core.jaxprs_in_params(step.params):
+        for body in bodies_of(step):
             yield from equations(body.eqns)
+
+
+def reached_from(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[core.Var]:
+    """These variables, and all that depend on them. A loop or a call counts as one step."""
+    reached = set(sources)
+    for step in program.eqns:
+        if any(isinstance(atom, core.Var) and atom in reached for atom in step.invars):
+            reached.update(step.outvars)
+    return reached
 
 
 def scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
@@ -76,7 +107,8 @@ def interpret(
         return admit(atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        outputs = apply(equation, [read(atom) for atom in equation.invars])
+        inputs = [read(atom) for atom in equation.invars]
+        outputs = inputs if _is_checkpoint_name(equation) else apply(equation, inputs)
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

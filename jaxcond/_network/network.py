@@ -11,12 +11,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.extend.core import primitives
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from .._jaxpr.closures import Detached
 from .._jaxpr.compiling import filter_jit
-from .._jaxpr.walks import equations
+from .._jaxpr.walks import equations, opened, reached_from
 from .inputs import InputTable
 from .parameters import flax_statistics, join_parameters, parameter_mask, split_parameters
 
@@ -141,27 +142,21 @@ class Network(eqx.Module):
             return dataclasses.replace(self, rest=rest)(example)
 
         jaxpr = jax.make_jaxpr(run)(list(itertools.compress(leaves, is_statistic)), example).jaxpr
-        reached = set(jaxpr.invars[:-1])
-
-        def reads(atoms: Any) -> bool:
-            return any(isinstance(atom, core.Var) and atom in reached for atom in atoms)
-
-        for equation in jaxpr.eqns:
-            if reads(equation.invars):
-                reached.update(equation.outvars)
-        return not reads(jaxpr.outvars)
+        reached = reached_from(jaxpr, jaxpr.invars[:-1])
+        return not any(isinstance(atom, core.Var) and atom in reached for atom in jaxpr.outvars)
 
     def kernel_rows(self, name: str, x: Any) -> int:
         return len(x) * math.prod(self.output_shape(name, x))
 
-    def traced(self, x: Any) -> core.ClosedJaxpr:
-        """The program for one example of `x`, which takes the network's arrays as arguments."""
+    def traced(self, x: Any) -> core.Jaxpr:
+        """The program for one example of `x`, which takes the network's arrays and then that."""
         example = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-        return eqx.filter_make_jaxpr(_call)(self, cast(Array, example))[0]
+        call = eqx.filter_make_jaxpr(_call)(self, cast(Array, example))[0].jaxpr.eqns[-1]
+        return opened(call.params["jaxpr"])[0]
 
     def draws_random_numbers(self, x: Any) -> bool:
-        steps = equations(self.traced(x).jaxpr.eqns)
-        return any(step.primitive.name == "random_bits" for step in steps)
+        steps = equations(self.traced(x).eqns)
+        return any(step.primitive is primitives.random_bits_p for step in steps)
 
     def _likely_remedy(self) -> str:
         if self.apply is None and not callable(self.model()):

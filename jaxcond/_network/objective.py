@@ -20,7 +20,7 @@ Outputs = Float[Array, "examples *outputs"]
 
 
 def half_squared_error(f: Outputs, y: Array) -> Float[Array, ""]:
-    return jnp.sum((f - y) ** 2) / 2
+    return ((f - y) ** 2).sum() / 2
 
 
 @final
@@ -99,6 +99,8 @@ def _output_gradients(objective: Objective, points: AnyArray) -> Array:
 
 
 def starting_gradient(objective: Objective, f0: np.ndarray) -> np.ndarray:
+    if objective.loss is half_squared_error:
+        return f0 - np.asarray(objective.y)
     return np.asarray(_output_gradients(objective, np.stack([f0] * 4)))[0]
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._device.precision import Tree, full_products, is_floating
 from .._device.sharding import device_count, place
-from .._jaxpr.compiling import filter_jit
+from .._jaxpr.compiling import LOOP_STEPS, filter_jit, repeated
 from .._jaxpr.convolution import for_loops
 from .optimizers import Optimizer, accepting_extras, blaming_optimizer
 
@@ -43,12 +43,16 @@ class Carry(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """`updates` steps from number `first` on. `length` is the most records that it may hold."""
+    """`updates` steps from number `first` on, in a run of `total` steps.
+
+    `length` is the most records that it may hold.
+    """
 
     first: int
     updates: int
     length: int
     is_last: bool
+    total: int
 
     @property
     def steps(self) -> Int[np.ndarray, " steps"]:
@@ -60,7 +64,9 @@ class Stretch(NamedTuple):
         starts = np.union1d([self.first], np.intersect1d(steps, self.steps)).tolist()
         ends = [*starts[1:], self.first + self.updates]
         return [
-            Stretch(start, end - start, self.length, self.is_last and start == starts[-1])
+            self._replace(
+                first=start, updates=end - start, is_last=self.is_last and start == starts[-1]
+            )
             for start, end in zip(starts, ends, strict=True)
         ]
 
@@ -72,17 +78,27 @@ def stretch_length(record_bytes: int) -> int:
 
 def stretches(steps: int, length: int) -> Iterator[Stretch]:
     for first in range(0, steps + 1, length):
-        yield Stretch(first, min(length, steps - first), length, steps - first < length)
+        yield Stretch(first, min(length, steps - first), length, steps - first < length, steps)
 
 
 @filter_jit
-def _first_record(rule: Rule, carry: Carry) -> PyTree:
-    return rule(carry.parameters, carry.state, jnp.int32(0)).record
+def _one_step(
+    rule: Rule, optimizer: Optimizer, carry: Carry, number: Int[Array, ""]
+) -> tuple[Carry, PyTree]:
+    """Through `jit`, so that the loop reuses the trace that gave the shapes of its records."""
+
+    @for_loops
+    def advance() -> tuple[Carry, PyTree]:
+        step = rule(carry.parameters, carry.state, number)
+        moved = take_step(optimizer, step, carry.parameters, carry.optimizer_state)
+        return Carry(*moved, step.state), step.record
+
+    return advance()
 
 
-def _record_shapes(rule: Rule, carry: Carry) -> PyTree[jax.ShapeDtypeStruct]:
+def _record_shapes(rule: Rule, optimizer: Optimizer, carry: Carry) -> PyTree[jax.ShapeDtypeStruct]:
     with full_products():
-        return eqx.filter_eval_shape(_first_record, rule, carry)
+        return eqx.filter_eval_shape(_one_step, rule, optimizer, carry, np.int32(0))[1]
 
 
 @filter_jit
@@ -117,15 +133,13 @@ def _advance(
     rule: Rule, optimizer: Optimizer, carry: Carry, first: np.int32, updates: np.int32, length: int
 ) -> tuple[Carry, PyTree]:
     def advance(index: Array, loop: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
-        (parameters, optimizer_state, state), records = loop
-        step = rule(parameters, state, index + first)
-        records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, step.record)
-        return Carry(*take_step(optimizer, step, parameters, optimizer_state), step.state), records
+        carry, record = _one_step(rule, optimizer, loop[0], index + first)
+        return carry, jax.tree.map(lambda all_, one: all_.at[index].set(one), loop[1], record)
 
-    shapes = _record_shapes(rule, carry)
+    shapes = _record_shapes(rule, optimizer, carry)
     blank = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)
     # The number of updates is data, so one compilation serves every stretch of every run.
-    return jax.lax.fori_loop(jnp.int32(0), updates, for_loops(advance), (carry, blank))
+    return jax.lax.fori_loop(jnp.int32(0), updates, advance, (carry, blank))
 
 
 @filter_jit
@@ -140,7 +154,7 @@ def take_stretch(
     advance, axis = (_advance, 0) if runs == 1 else (_advance_each, 1)
 
     def take(carry: Carry, first: int, updates: int) -> tuple[Carry, PyTree]:
-        with full_products():
+        with full_products(), repeated((stretch.total + 1) / LOOP_STEPS):
             span = np.int32(first), np.int32(updates), stretch.length
             carry, records = advance(rule, optimizer, carry, *span)
         return carry, jax.tree.map(
@@ -175,7 +189,7 @@ def run_chunks(
 ) -> Iterator[Chunk]:
     """Takes `steps` updates, and yields the records of steps 0 to `steps`, `length` at a time."""
     carry = begin(optimizer, parameters, state)
-    record = jax.tree.leaves(_record_shapes(rule, carry))
+    record = jax.tree.leaves(_record_shapes(rule, optimizer, carry))
     length = length or stretch_length(sum(leaf.size * leaf.dtype.itemsize for leaf in record))
     for stretch in stretches(steps, length):
         carry, records = take_stretch(rule, optimizer, carry, stretch)

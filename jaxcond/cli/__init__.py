@@ -1,5 +1,6 @@
 """The `jaxcond` command. Each topic is imported only when its command runs."""
 
+import gc
 import inspect
 import io
 import sys
@@ -70,6 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A console in a legacy encoding has no λ or Θ.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing and tracing make millions of objects, which the collector would walk many times.
+    gc.set_threshold(200_000, 100)
     try:
         app(arguments, prog_name="jaxcond")
     except InputError as error:

@@ -3,6 +3,7 @@ from typing import Any
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from ..._input.validation import key_or_default, positive
+from ..._jaxpr.compiling import repeated
 from ..._network.network import Apply
 from ..._network.objective import Loss
 from ..._network.task import Task, TaskOptions
@@ -16,6 +17,7 @@ from .run import is_nonlinear, run_together
 from .verdict import claimed, judge, remarks, report_on
 
 
+@repeated()
 def check(
     model: PyTree,
     x: PyTree,

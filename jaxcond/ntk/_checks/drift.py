@@ -11,6 +11,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import coarsest_dtype, on_device
 from ..._errors import InputError
 from ..._input.validation import positive
+from ..._jaxpr.compiling import repeated
 from ..._network.network import Apply, Network
 from ..._network.parameters import with_randomness_of
 from ..._network.room import require_model_room
@@ -47,19 +48,20 @@ def spread_sample(x: Any, most: int) -> Any:
     return np.asarray(x)[np.linspace(0, len(x) - 1, max(most, 1)).astype(int)]
 
 
+def _layers_in_order(network: Network, x: Any) -> collections.OrderedDict:
+    # JAX would sort a plain dict.
+    return collections.OrderedDict(layer_kernels(network, x))
+
+
 def layer_changes(precisely: Widened, before: Network, after: Network, x: Any) -> dict[str, float]:
     """On a sample of the examples. A layer whose kernel is always zero has not changed."""
-
-    def in_order(network: Network, x: Any) -> collections.OrderedDict:
-        # JAX would sort a plain dict.
-        return collections.OrderedDict(layer_kernels(network, x))
-
     sample = spread_sample(x, LAYER_EXAMPLES)
-    first, last = (precisely(in_order, network, sample) for network in (before, after))
+    first, last = (precisely(_layers_in_order, network, sample) for network in (before, after))
     changes = {name: relative_change(first[name], last[name]) for name in first}
     return {name: 0.0 if math.isnan(change) else change for name, change in changes.items()}
 
 
+@repeated()
 def drift(
     before: PyTree,
     after: PyTree,

@@ -93,7 +93,7 @@ class Follower:
             found,
             predicted=train,
             test_predicted=test,
-            predicted_losses=np.array([start.loss_at(rows) for rows in predicted]),
+            predicted_losses=start.losses_at(predicted),
             scores={
                 "network": scores_of(problem, outputs[-1].astype(np.float64), is_squared),
                 "prediction": scores_of(problem, predicted[-1], is_squared),

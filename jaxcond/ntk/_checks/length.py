@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._device.precision import AnyArray, to_numpy
+from ..._device.precision import AnyArray
 from ..._input.validation import count
 from ..._training.optimizers import Optimizer
 from ..._training.supervised import stretches_for
@@ -51,7 +51,7 @@ def _left_of_squared_loss(problem: Problem, pace: float, for_any_start: bool) ->
     task, start, kernel = problem.task, problem.start, problem.kernels.reference
 
     def energies(outputs: np.ndarray) -> tuple[AnyArray, np.ndarray]:
-        spectrum = to_numpy(kernel.modes(outputs, learned, accuracy=0.02).spectrum)
+        spectrum = kernel.modes(outputs, learned, accuracy=0.02).spectrum
         energy = np.sum(spectrum.coordinates(outputs) ** 2, axis=1)
         return pace * spectrum.values / kernel.top, np.where(spectrum.values > 0, energy, 0)
 

@@ -179,7 +179,7 @@ class Monitor:
 
 def _computing_dtype(network: Network, x: Array) -> np.dtype:
     """The least precise dtype in the forward pass, which may be coarser than the parameters'."""
-    steps = equations(network.traced(x).jaxpr.eqns)
+    steps = equations(network.traced(x).eqns)
     values = [atom.aval for step in steps for atom in (*step.invars, *step.outvars)]
     dtypes = {getattr(value, "dtype", np.dtype(bool)) for value in values}
     return max((dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), key=epsilon)

@@ -2,18 +2,16 @@
 
 import math
 
-import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from ..._device.precision import float64_scope, to_numpy
-from ..._jaxpr.compiling import filter_jit
+from ..._device.precision import float64_scope
 from ..._network.network import Network
-from ..._network.objective import Objective
+from ..._network.objective import starting_gradient
 from ..._network.start import Start
-from .._dynamics.kernels import DENSE_ROWS
+from .._dynamics.kernels import DENSE_ROWS, training_kernel
 from .._dynamics.operators import DenseOperator
-from .._dynamics.spectrum import Modes, Spectrum
+from .._dynamics.spectrum import Modes
 from .._finite.empirical import kernel_of
 from .._limit.model_reading import read_model
 from .drift import layer_changes, relative_change, spread_sample
@@ -29,8 +27,10 @@ def kernel_facts(problem: Problem, parameters: PyTree | None) -> KernelFacts:
     condition_number = unlearnable = None
     if (whole := kernels.reference.whole) is not None:
         with float64_scope():
-            found = _conditioning(whole.spectrum, start.objective, start.f0)
-        condition_number, unlearnable = map(float, found)
+            gradient = starting_gradient(start.objective, start.f0)
+        with np.errstate(all="ignore"):
+            condition_number = float(whole.spectrum.condition_number())
+            unlearnable = float(whole.spectrum.unlearnable(gradient))
     change, by_layer = math.inf, {}
     if parameters is not None:
         change = _kernel_change(problem, network.at(parameters))
@@ -53,19 +53,12 @@ def kernel_facts(problem: Problem, parameters: PyTree | None) -> KernelFacts:
 
 def _kernel_change(problem: Problem, trained: Network) -> float:
     """On a sample of the examples, where the kernel is too large to hold."""
-    x, start, operator = problem.task.x, problem.start, problem.kernels.own.operator
+    task, start, operator = problem.task, problem.start, problem.kernels.own.operator
     if isinstance(operator, DenseOperator):
         before = np.asarray(operator.matrix)[: start.f0.size]
-    else:
-        x = spread_sample(x, DENSE_ROWS // start.f0[0].size)
-        before = start.precisely(kernel_of, problem.task.network, x)
-    return relative_change(before, start.precisely(kernel_of, trained, x))
-
-
-@filter_jit
-def _conditioning(spectrum: Spectrum, objective: Objective, f0: np.ndarray) -> tuple[Array, Array]:
-    gradient = jax.grad(objective.loss)(f0, objective.y)
-    return spectrum.condition_number(), spectrum.unlearnable(gradient)
+        return relative_change(before, training_kernel(task, start, trained))
+    x = spread_sample(task.x, DENSE_ROWS // start.f0[0].size)
+    return relative_change(*(start.precisely(kernel_of, at, x) for at in (task.network, trained)))
 
 
 def directions(
@@ -74,7 +67,7 @@ def directions(
     """Residuals along the eigen-directions in which most is learned."""
     if modes is None or not np.isfinite(predicted).all():
         return None
-    spectrum, size = to_numpy(modes.spectrum), start.f0.size
+    spectrum, size = modes.spectrum, start.f0.size
     first = spectrum.coordinates(-start.residual)
     with np.errstate(over="ignore", invalid="ignore"):
         moved = np.linalg.norm(spectrum.coordinates((predicted[-1] - start.rows)[:size]), axis=1)
@@ -83,4 +76,4 @@ def directions(
         weights = first[chosen] / np.sum(first[chosen] ** 2, axis=1, keepdims=True)
         readers = np.einsum("rm,mc->rcm", spectrum.vectors[:, chosen], weights).reshape(size, -1)
         remaining = [(rows[:, :size] - start.y[None]) @ readers for rows in (outputs, predicted)]
-    return Directions(np.asarray(spectrum.values)[chosen], *remaining)
+    return Directions(np.asarray(spectrum.values[chosen]), *remaining)

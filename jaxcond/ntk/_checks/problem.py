@@ -73,4 +73,4 @@ class Problem:
         task = dataclasses.replace(
             self.task, objective=dataclasses.replace(objective, y=y), y_test=None
         )
-        return dataclasses.replace(self, task=task, start=Start.of(task))
+        return dataclasses.replace(self, task=task, start=self.start.toward(task.objective))

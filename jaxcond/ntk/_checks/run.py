@@ -82,7 +82,7 @@ def _details(
     dtype = coarsest_dtype(parameters, outputs)
     response = plan.response if departure <= linearity_threshold(dtype) else None
     has_ended = follower.diverged_at is None
-    losses = np.array([problem.start.loss_at(rows) for rows in outputs.astype(np.float64)])
+    losses = problem.start.losses_at(outputs)
     run = RealRun(
         np.dtype(dtype).name,
         steps,

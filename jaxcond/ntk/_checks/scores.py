@@ -34,7 +34,7 @@ def scores_of(problem: Problem, rows: Float[np.ndarray, " all_rows"], is_squared
     classify = _classifier(np.concatenate(targets), start.f0[0].size, is_squared)
     scores = Scores()
     for prefix, (f, y) in sets.items():
-        scores[f"{prefix}loss"] = start.loss_of(f, y)
+        scores[f"{prefix}loss"] = float(start.losses_of(f[None], y)[0])
         if classify is not None and np.isfinite(f).all():
             flat = (np.reshape(part, (len(f), -1)) for part in (f, np.asarray(y)))
             scores[f"{prefix}accuracy"] = float(np.mean(classify(*flat)))

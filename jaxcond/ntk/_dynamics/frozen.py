@@ -6,9 +6,9 @@ from typing import Any, final
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.sparse import linalg as sparse
 
-from ..._device.precision import AnyArray, float64_scope
+from ..._device.precision import AnyArray, float64_scope, to_numpy
+from ..._device.tiles import by_device
 from ..._errors import InputError
 from ..._jaxpr.compiling import filter_jit, jit
 from .krylov import Krylov, Vector, Weighting
@@ -19,11 +19,13 @@ _ACCURACY = 1e-7
 _NOT_FINITE = "The kernel is not finite: the model's gradient is NaN or infinite on some example."
 
 
-@jit
-def _all_modes(matrix: Array) -> Modes:
+def _all_modes(matrix: AnyArray) -> Modes:
     rows = matrix.shape[1]
     spectrum = Spectrum.of(matrix[:rows])
     return Modes(spectrum, matrix[rows:] @ spectrum.vectors)
+
+
+_all_modes_compiled = jit(_all_modes)
 
 
 @filter_jit
@@ -43,7 +45,10 @@ class FrozenKernel:
                 raise InputError(_NOT_FINITE)
             with float64_scope():
                 self.operator = DenseOperator(jax.device_put(operator.matrix))
-                self.whole = _all_modes(self.operator.matrix) if diagonalise else None
+                if diagonalise:
+                    # NumPy needs no compilation, but an accelerator is far quicker than the host.
+                    modes_of = by_device(cpu=_all_modes, accelerator=_all_modes_compiled)
+                    self.whole = to_numpy(modes_of(np.asarray(operator.matrix, np.float64)))
 
     def times(self, dual: Vector) -> Float[np.ndarray, " all_rows"]:
         dual = np.asarray(dual, np.float64).ravel()
@@ -59,6 +64,8 @@ class FrozenKernel:
 
     def leading(self, count: int, tolerance: float = 1e-10) -> tuple[Vector, np.ndarray]:
         """The largest eigenvalues in descending order, and their vectors as columns."""
+        from scipy.sparse import linalg as sparse
+
         start = np.random.default_rng(0).normal(size=self.rows)
         if not self.times(start)[: self.rows].any():
             return np.zeros(count), np.eye(self.rows, count)
@@ -76,7 +83,7 @@ class FrozenKernel:
     @functools.cached_property
     def top(self) -> float:
         if self.whole is not None:
-            return float(np.asarray(self.whole.spectrum.values)[-1])
+            return float(self.whole.spectrum.values[-1])
         return float(self.leading(1, 1e-4)[0][0])
 
     @functools.cached_property

@@ -21,6 +21,7 @@ from .operators import DenseOperator, LimitOperator, NetworkOperator
 
 # Up to this many rows a kernel is a matrix with all its modes; beyond, it is only a product.
 DENSE_ROWS = 2048
+_JOINT_EXAMPLES = 256
 
 
 @final
@@ -72,7 +73,7 @@ def own_kernel(task: Task, start: Start) -> FrozenKernel:
 
 def limit_kernel(task: Task, start: Start) -> FrozenKernel:
     if _fits_densely(task, 1):
-        return _dense(task, start, lambda x1, x2: limit_matrices(task.network, x1, x2).ntk)
+        return _dense(task, start, lambda *x: limit_matrices(task.network, *x).ntk)
     limit = Limit.of(task.network, read_model(task.network, task.x))
     with float64_scope():
         inputs = jax.device_put(np.asarray(task.all_inputs()))
@@ -80,7 +81,7 @@ def limit_kernel(task: Task, start: Start) -> FrozenKernel:
         return FrozenKernel(operator.with_tiles(), start.f0.size)
 
 
-def limit_matrices(network: Network, x1: Any, x2: Any) -> Kernels:
+def limit_matrices(network: Network, x1: Any, x2: Any = None) -> Kernels:
     """Read in the network's own dtype, whose constants and dropout masks are the real ones."""
     limit = Limit.of(network, read_model(network, x1))
     with float64_scope():
@@ -93,11 +94,25 @@ def _fits_densely(task: Task, per_example: int) -> bool:
     return rows <= DENSE_ROWS and all_rows <= 8 * DENSE_ROWS
 
 
-def kernel_matrix(task: Task, kernel: Callable[[Any, Any], Any]) -> np.ndarray:
+def _is_joint(task: Task) -> bool:
+    """Whether one kernel of all the inputs costs less than compiling a second, for the tests."""
+    return task.x_test is not None and len(task.x_test) <= len(task.x) <= _JOINT_EXAMPLES
+
+
+def kernel_matrix(task: Task, kernel: Callable[..., Any]) -> np.ndarray:
     """The training rows and then the test rows."""
+    if _is_joint(task):
+        matrix = np.asarray(kernel(inputs := task.all_inputs()))
+        return matrix[:, : len(matrix) * len(task.x) // len(inputs)].copy()
     tests = [] if task.x_test is None else [kernel(task.x_test, task.x)]
-    return np.vstack([kernel(task.x, None), *tests])
+    return np.vstack([kernel(task.x), *tests])
 
 
-def _dense(task: Task, start: Start, kernel: Callable[[Any, Any], Any]) -> FrozenKernel:
+def training_kernel(task: Task, start: Start, network: Network) -> np.ndarray:
+    """That of another `network` on the training inputs, by the program that `own_kernel` used."""
+    kernel = functools.partial(start.precisely, kernel_of, network)
+    return kernel_matrix(task, kernel)[: start.f0.size] if _is_joint(task) else kernel(task.x)
+
+
+def _dense(task: Task, start: Start, kernel: Callable[..., Any]) -> FrozenKernel:
     return FrozenKernel(DenseOperator(kernel_matrix(task, kernel)), start.f0.size)

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import final
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
-from ..._device.precision import epsilon, float64_scope
+from ..._device.precision import epsilon
 from ..._errors import InputError
 from .spectrum import Modes, Spectrum
 
@@ -78,5 +77,4 @@ class Krylov:
         size = len(self._diagonal)
         values, turn = self._ritz(size)
         vectors, test = (np.array(part[:size]).T @ turn for part in (self._basis, self._tests))
-        with float64_scope():
-            return jax.device_put(Modes(Spectrum(values, vectors, values[0]), test))  # pyright: ignore[reportArgumentType]
+        return Modes(Spectrum(values, vectors, values[0]), test)

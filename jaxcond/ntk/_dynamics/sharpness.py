@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from ..._device.precision import AnyArray, float64_scope, full_products, working_dtype
 from ..._jaxpr.compiling import filter_jit
 from ..._network.batched import Batched
+from ..._network.network import Network
 from ..._network.objective import Objective
 from ..._network.start import Start
 from ..._network.task import Task
@@ -18,6 +19,7 @@ from ..._network.widened import input_dtype
 from ..._training.train import log_spaced
 from .._finite.empirical import kernel_of
 from .frozen import FrozenKernel
+from .kernels import training_kernel
 from .operators import AbstractOperator, DenseOperator, NetworkOperator
 
 _POWER_ITERATIONS = 40
@@ -25,6 +27,8 @@ _SAMPLED_BATCHES = 8
 _WATCHED_STEPS = 12
 # Up to this many rows, forming the kernel costs less than iterating on the network's products.
 _MATRIX_ROWS = 512
+# From so many weights times rows, float32 repays a program besides the one in float64.
+_WORTH_A_PROGRAM = 2**24
 # The most iterations, and the relative change at which they stop.
 _ON_MATRIX, _ON_NETWORK = (300, 0.0), (30, 1e-3)
 
@@ -67,9 +71,7 @@ class SharpnessTracker:
         if not np.isfinite(outputs).all():
             return
         if f0.size <= _MATRIX_ROWS:
-            matrix = self._start.precisely(kernel_of, network, x)
-            with np.errstate(over="ignore"):
-                operator, effort = DenseOperator(matrix.astype(self._dtype)), _ON_MATRIX
+            operator, effort = DenseOperator(self._matrix(network)), _ON_MATRIX
         else:
             operator, effort = NetworkOperator(Batched(network, x)), _ON_NETWORK
         f, values = outputs[: f0.size].reshape(f0.shape).astype(self._dtype), []
@@ -83,6 +85,14 @@ class SharpnessTracker:
             self.steps.append(step)
             self.sharpness.append(values[0])
             self.curvatures.append(values[-1])
+
+    def _matrix(self, network: Network) -> AnyArray:
+        weights = sum(leaf.size for leaf in jax.tree.leaves(network.parameters))
+        is_large = weights * self._start.f0.size > _WORTH_A_PROGRAM
+        if is_large and input_dtype(network) == self._dtype:
+            return kernel_of(network, self._task.x)
+        with np.errstate(over="ignore"):
+            return training_kernel(self._task, self._start, network).astype(self._dtype)
 
 
 @filter_jit

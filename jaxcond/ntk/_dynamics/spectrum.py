@@ -1,17 +1,19 @@
-"""A frozen kernel's dynamics, one eigen-direction at a time."""
+"""A frozen kernel's dynamics, one eigen-direction at a time.
+
+Each formula takes JAX's arrays or NumPy's. A check uses NumPy, which needs no compilation.
+"""
 
 import abc
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from ..._device.precision import AnyArray, epsilon
 
-Values = Float[Array, " modes"]
-PerTime = Float[Array, "times modes"]
+Values = Float[AnyArray, " modes"]
+PerTime = Float[AnyArray, "times modes"]
 
 
 @final
@@ -19,42 +21,58 @@ class Spectrum(eqx.Module):
     """Eigenpairs in ascending order. Values that rounding cannot tell from 0 are exactly 0."""
 
     values: Values
-    vectors: Float[Array, "rows modes"]
-    most_negative: Float[Array, ""]
+    vectors: Float[AnyArray, "rows modes"]
+    most_negative: Float[AnyArray, ""]
 
     @staticmethod
-    def of(kernel: Float[Array, "rows rows"]) -> "Spectrum":
-        values, vectors = jnp.linalg.eigh(kernel)
+    def of(kernel: Float[AnyArray, "rows rows"]) -> "Spectrum":
+        xp = _library(kernel)
+        values, vectors = xp.linalg.eigh((kernel + kernel.T) / 2)
         resolution = Spectrum(values, vectors, values[0]).resolution
-        return Spectrum(jnp.where(values > resolution, values, 0), vectors, values[0])
+        return Spectrum(xp.where(values > resolution, values, 0), vectors, values[0])
 
     @property
-    def resolution(self) -> Float[Array, ""]:
+    def resolution(self) -> Float[AnyArray, ""]:
         """A negative eigenvalue shows rounding too, as in a kernel that was cast to float64."""
         share = max(4, math.sqrt(len(self.values))) * epsilon(self.values.dtype)
-        return jnp.maximum(share * self.values[-1], -2 * self.most_negative)
+        return _library(self.values).maximum(share * self.values[-1], -2 * self.most_negative)
 
-    def coordinates(self, outputs: AnyArray) -> Float[Array, "modes columns"]:
+    def coordinates(self, outputs: AnyArray) -> Float[AnyArray, "modes columns"]:
         """An (N, N) kernel acts on each output alone, and an (N·O, N·O) one on all at once."""
         return self.vectors.T @ outputs.reshape(len(self.vectors), -1)
 
     def combine(
-        self, factors: PerTime, coordinates: Float[Array, "modes columns"]
-    ) -> Float[Array, "times rows columns"]:
-        return jnp.einsum("rm,tmc->trc", self.vectors, factors[:, :, None] * coordinates[None])
+        self, factors: PerTime, coordinates: Float[AnyArray, "modes columns"]
+    ) -> Float[AnyArray, "times rows columns"]:
+        return along(self.vectors, factors, coordinates)
 
-    def condition_number(self) -> Float[Array, ""]:
-        smallest = self.values[0]
-        return jnp.where(smallest > 0, self.values[-1] / _nonzero(smallest), jnp.inf)
+    def condition_number(self) -> Float[AnyArray, ""]:
+        xp, smallest = _library(self.values), self.values[0]
+        return xp.where(smallest > 0, self.values[-1] / _nonzero(smallest), xp.inf)
 
-    def unlearnable(self, residual: AnyArray) -> Float[Array, ""]:
+    def unlearnable(self, residual: AnyArray) -> Float[AnyArray, ""]:
         """The share of the squared residual that lies in the null space."""
-        energy = jnp.sum(self.coordinates(residual) ** 2, axis=1)
-        return jnp.sum(jnp.where(self.values == 0, energy, 0)) / _nonzero(energy.sum())
+        xp = _library(self.values)
+        energy = xp.sum(self.coordinates(residual) ** 2, axis=1)
+        return xp.sum(xp.where(self.values == 0, energy, 0)) / _nonzero(energy.sum())
 
 
-def _nonzero(value: Array) -> Array:
-    return jnp.where(value == 0, 1, value)
+def along(
+    vectors: Float[AnyArray, "rows modes"],
+    factors: PerTime,
+    coordinates: Float[AnyArray, "modes columns"],
+) -> Float[AnyArray, "times rows columns"]:
+    """The sum of the vectors, each times its coordinates and its factor at each time."""
+    weights = factors[:, :, None] * coordinates[None]
+    return _library(weights).einsum("rm,tmc->trc", vectors, weights, optimize=True)
+
+
+def _library(array: AnyArray) -> Any:
+    return array.__array_namespace__()
+
+
+def _nonzero(value: AnyArray) -> AnyArray:
+    return _library(value).where(value == 0, 1, value)
 
 
 class AbstractClock(eqx.Module):
@@ -70,12 +88,13 @@ class AbstractClock(eqx.Module):
 
     def dual(self, values: Values) -> PerTime:
         """learned / λ, the factors of α in f = f(0) + Θα."""
+        xp = _library(values)
         elapsed, bend = (term[:, None] for term in self.series())
         # In a null direction α grows without bound and the kernel cancels it, but only to
         # rounding. Late in a run it is left out.
         is_early = elapsed * values.max() < epsilon(values.dtype) ** -0.5
-        null = jnp.where(is_early, elapsed, 0) - jnp.where(is_early, bend, 0) * values[None]
-        return jnp.where(values[None] == 0, null, self.learned(values) / _nonzero(values)[None])
+        null = xp.where(is_early, elapsed, 0) - xp.where(is_early, bend, 0) * values[None]
+        return xp.where(values[None] == 0, null, self.learned(values) / _nonzero(values)[None])
 
 
 @final
@@ -83,12 +102,14 @@ class Flow(AbstractClock):
     times: Float[AnyArray, " times"]
 
     def learned(self, values: Values) -> PerTime:
-        forever = jnp.isinf(self.times)[:, None]
-        exponents = jnp.where(forever, 0, self.times[:, None]) * values[None]
-        return jnp.where(forever, values[None] > 0, -jnp.expm1(-exponents))
+        xp = _library(values)
+        forever = xp.isinf(self.times)[:, None]
+        exponents = xp.where(forever, 0, self.times[:, None]) * values[None]
+        return xp.where(forever, values[None] > 0, -xp.expm1(-exponents))
 
     def series(self) -> tuple[AnyArray, AnyArray]:
-        return self.times, jnp.where(jnp.isinf(self.times), 0, self.times) ** 2 / 2
+        xp = _library(self.times)
+        return self.times, xp.where(xp.isinf(self.times), 0, self.times) ** 2 / 2
 
 
 @final
@@ -97,12 +118,13 @@ class Descent(AbstractClock):
     learning_rate: Float[AnyArray, ""]
 
     def learned(self, values: Values) -> PerTime:
+        xp = _library(values)
         rates, steps = self.learning_rate * values[None], self.steps[:, None]
         is_small = rates < 0.5
         # 1 − rate would round a small rate away.
-        slow = -jnp.expm1(steps * jnp.log1p(-jnp.where(is_small, rates, 0)))
-        fast = 1 - jnp.where(is_small | (steps == 0), 1, 1 - rates) ** steps
-        return jnp.where(is_small, slow, fast)
+        slow = -xp.expm1(steps * xp.log1p(-xp.where(is_small, rates, 0)))
+        fast = 1 - xp.where(is_small | (steps == 0), 1, 1 - rates) ** steps
+        return xp.where(is_small, slow, fast)
 
     def series(self) -> tuple[AnyArray, AnyArray]:
         elapsed = self.learning_rate * self.steps

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
@@ -144,7 +145,7 @@ def _measure(function: Callable[..., Any], values: AnyArray, *arguments: Any) ->
     """Run `function` where `values` is, even while someone else's program is being traced."""
     if isinstance(values, np.ndarray):
         return function(values, *arguments)
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return to_numpy(_compiled(function)(values, *arguments))
 
 

@@ -48,6 +48,11 @@ class Reading(NamedTuple):
     off_law: str | None
     uniform_inputs: int | None
 
+    def has_kernels_of(self, other: "Reading") -> bool:
+        """For two readings of concrete weights."""
+        own, others = jax.tree.leaves(self.numbers), jax.tree.leaves(other.numbers)
+        return self.schedule == other.schedule and all(map(np.array_equal, own, others))
+
 
 _readings: collections.OrderedDict[Any, tuple[Reading, list[weakref.ref]]] = (
     collections.OrderedDict()
@@ -73,6 +78,8 @@ def read_model(network: Network, x: Any, dtype: Any = np.float32) -> Reading:
         return _read(network, x, example, dtype)
     setting = np.dtype(dtype), jnp.result_type(float), tuple(REGISTERED.items())
     key = structure, tuple(id(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves), setting
+    if key in _readings:
+        _readings.move_to_end(key)
     if key not in _readings or any(reference() is None for reference in _readings[key][1]):
         _readings[key] = _read(network, x, example, dtype), list(map(weakref.ref, arrays))
         if len(_readings) > _REMEMBERED:

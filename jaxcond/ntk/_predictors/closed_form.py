@@ -2,17 +2,14 @@
 
 from typing import final
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from ..._device.precision import float64_scope, to_numpy
-from ..._jaxpr.compiling import jit
 from ..._network.start import Start
 from ..._training.loop import Stretch
 from .._dynamics.frozen import FrozenKernel
 from .._dynamics.plan import Plan
-from .._dynamics.spectrum import AbstractClock, Descent, Flow, Modes
+from .._dynamics.spectrum import Descent, Flow, along
 from .base import AbstractPredictor, Destination, Movement
 
 
@@ -39,23 +36,16 @@ class ClosedForm(AbstractPredictor):
         return np.zeros_like(self.residual)
 
     def step(self, state: np.ndarray, stretch: Stretch) -> tuple[np.ndarray, Movement]:
-        # Padded to one length, so that it compiles once.
-        steps = stretch.steps
-        counts = np.pad(steps, (0, stretch.length - len(steps)), "edge").astype(np.float64)
+        assert self.modes is not None
+        spectrum, counts = self.modes.spectrum, stretch.steps.astype(np.float64)
         clock = Flow(self.rate * counts) if self.is_flow else Descent(counts, np.asarray(self.rate))
-        with float64_scope():
-            movement, dual = to_numpy(_evolve(self.modes, self.residual, clock))
-        return dual, movement[: len(steps)]
+        # A prediction that diverges is a finding.
+        with np.errstate(all="ignore"):
+            coordinates, factors = spectrum.coordinates(self.residual), clock.dual(spectrum.values)
+            train = spectrum.combine(clock.learned(spectrum.values), coordinates)
+            test = along(self.modes.test, factors, coordinates)
+            dual = np.ravel(spectrum.combine(factors[-1:], coordinates))
+        return dual, np.concatenate([train, test], axis=1).reshape(len(counts), -1)
 
     def destination(self, state: np.ndarray) -> Destination:
         return Destination(dual=state)
-
-
-@jit
-def _evolve(modes: Modes, residual: Array, clock: AbstractClock) -> tuple[Array, Array]:
-    spectrum = modes.spectrum
-    coordinates, factors = spectrum.coordinates(residual), clock.dual(spectrum.values)
-    train = spectrum.combine(clock.learned(spectrum.values), coordinates)
-    test = jnp.einsum("sm,tmc->tsc", modes.test, factors[:, :, None] * coordinates[None])
-    movement = jnp.concatenate([train, test], axis=1).reshape(len(factors), -1)
-    return movement, spectrum.combine(factors[-1:], coordinates).ravel()

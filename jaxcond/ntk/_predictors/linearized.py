@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from ..._network.batched import pushed
 from ..._network.task import Task
 from ..._training.loop import Carry, Step, Stretch, begin, take_stretch
 from ..._training.optimizers import Optimizer
@@ -31,8 +32,7 @@ class _LinearizedRule(eqx.Module):
 
         def movement(parameters: PyTree) -> Array:
             change = jax.tree.map(jnp.subtract, parameters, self.task.network.parameters)
-            # The transpose of the pull-back, since a `custom_vjp` has no forward mode.
-            return jax.linear_transpose(pull_back, f0)((change,))[0]
+            return pushed(pull_back, f0, change)
 
         return f0, movement
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from ..._jaxpr.compiling import filter_jit
@@ -29,8 +30,20 @@ _LEAST_LOGIT = -1e4
 _NO_EFFECT = 1e-4
 # The steps that lie between a product of queries and keys and the `exp` of its softmax.
 _BEFORE_SOFTMAX = frozenset(
-    {"add", "sub", "mul", "div", "select_n", "tanh", "convert_element_type", "copy"}
-    | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
+    {
+        primitives.add_p,
+        primitives.sub_p,
+        primitives.mul_p,
+        primitives.div_p,
+        primitives.select_n_p,
+        primitives.tanh_p,
+        primitives.convert_element_type_p,
+        primitives.copy_p,
+        primitives.reshape_p,
+        primitives.transpose_p,
+        primitives.squeeze_p,
+        primitives.broadcast_in_dim_p,
+    }
 )
 
 
@@ -114,7 +127,7 @@ def _exchange(
             squares = []
 
             def function_of(step: Step) -> Callable[..., Any]:
-                if step.name != "exp" or step.inputs[0] not in given:
+                if step.primitive is not primitives.exp_p or step.inputs[0] not in given:
                     return step.apply
 
                 def with_other_logits(logits: Array) -> Array:
@@ -152,13 +165,13 @@ def _read(network: Network, example: Array) -> tuple[Program, list[_Softmax]]:
     for step in program.steps:
         logits = [head_sizes[slot] for slot in step.inputs if slot in head_sizes]
         are_features = all(slot in trained and slot in from_input for slot in step.inputs)
-        if step.name == "dot_general" and are_features:
+        if step.primitive is primitives.dot_general_p and are_features:
             (summed, _), _ = step.equation.params["dimension_numbers"]
             shape = step.inputs[0].aval.shape
             head_sizes[step.outputs[0]] = math.prod(shape[axis] for axis in summed)
-        elif logits and step.name in _BEFORE_SOFTMAX:
+        elif logits and step.primitive in _BEFORE_SOFTMAX:
             head_sizes[step.outputs[0]] = logits[0]
-        elif logits and step.name == "exp":
+        elif logits and step.primitive is primitives.exp_p:
             found.append(_Softmax(step, logits[0]))
         for reached in (trained, from_input):
             if not reached.isdisjoint(step.inputs):

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
-import numpy as np
-
 from ..._errors import InputError
 from ..._network.room import data_bytes, model_bytes
 from ..._network.task import Task
@@ -18,9 +16,10 @@ from .._checks.length import run_length
 from .._checks.problem import Problem
 from .._checks.results import CheckDetails
 from .._checks.run import is_nonlinear, run_together
-from .._dynamics.kernels import DENSE_ROWS, limit_matrices
+from .._dynamics.kernels import DENSE_ROWS
 from .._dynamics.plan import Plan
 from .._dynamics.sampled import Sampler, Sampling
+from .._limit.model_reading import Reading, read_model
 from .._predictors.references import choose_reference, lacks_formula
 
 # The runs of each width, by seed.
@@ -50,7 +49,6 @@ class Problems:
         # One optimizer for each width, so that its seeds share their compiled programs.
         self.optimizer_at = functools.cache(functools.partial(at_width, optimizer))
         self.first = functools.lru_cache(1)(self._first)
-        self._first_probe = functools.cache(lambda width: _probe_limit(self.first(width).task))
 
     def _first(self, width: int) -> Problem:
         task = self.networks.task(width, 0)
@@ -76,26 +74,19 @@ class Problems:
     def of(self, width: int, task: Task) -> Problem:
         first = self.first(width)
         is_shared = first.against == "sampled" or task.is_like(first.task)
-        if is_shared and first.has_infinite_width:
-            # For the first network too, so that further seeds compile nothing.
-            is_shared = self._has_first_limit(width, task)
         if task is first.task:
             return first
+        if is_shared and first.has_infinite_width:
+            is_shared = _has_limit_of(task, read_model(first.task.network, first.task.x))
         return first.with_task(task) if is_shared else self._alone(width, task, first.no_formula)
 
-    def _has_first_limit(self, width: int, task: Task) -> bool:
-        """Where the weights' law is measured from their values, each network has its own."""
-        first = self._first_probe(width)
-        own = first if task is self.first(width).task else _probe_limit(task)
-        return bool(first.any()) and np.allclose(own, first, rtol=1e-12, atol=0)
 
-
-def _probe_limit(task: Task) -> np.ndarray:
-    """The infinite-width kernel of two examples, or 0 if the network has none."""
+def _has_limit_of(task: Task, other: Reading) -> bool:
+    """Where the weights' law is measured from their values, each network has its own."""
     try:
-        return np.asarray(limit_matrices(task.network, task.x[:2], None).ntk)
+        return read_model(task.network, task.x).has_kernels_of(other)
     except InputError:
-        return np.zeros(())
+        return False
 
 
 class Training(NamedTuple):

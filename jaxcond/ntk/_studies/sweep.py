@@ -6,6 +6,7 @@ from typing import Any
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from ..._input.validation import key_or_default, positive
+from ..._jaxpr.compiling import repeated
 from ..._network.network import Apply
 from ..._network.objective import Loss
 from ..._network.task import TaskOptions
@@ -32,6 +33,7 @@ _BEGUN_LINEARIZED = (
 )
 
 
+@repeated()
 def sweep(
     make_model: MakeModel,
     x: PyTree,
