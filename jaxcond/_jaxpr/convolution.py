@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from .._device.precision import Tree
@@ -19,7 +20,7 @@ _PATCH_NUMBERS = 2**22
 
 def is_convolution(step: Step) -> bool:
     return (
-        step.name == "conv_general_dilated"
+        step.primitive is primitives.conv_general_dilated_p
         and step.equation.params["batch_group_count"] == 1
         and len(step.equation.params["window_strides"]) > 0
         and all(slot.size for slot in (*step.inputs, *step.outputs))

@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
 from jax.extend import core
+from jax.extend.core import primitives
 from jaxtyping import Array
 
-from .walks import bind, interpret
-
-# These calls leave derivatives alone. Loops, branches and custom derivatives stay single steps.
-_INLINED = ("jit", "remat2")
+from .walks import bind, bodies_of, interpret, is_checkpoint, parameters_of
 
 
 @final
@@ -32,8 +30,8 @@ class Step(NamedTuple):
     outputs: list[Slot]
 
     @property
-    def name(self) -> str:
-        return self.equation.primitive.name
+    def primitive(self) -> core.Primitive:
+        return self.equation.primitive
 
     @property
     def footprint(self) -> int:
@@ -79,8 +77,9 @@ class Program:
         return interpret(traced, arguments, self._record, self._constant)
 
     def _record(self, equation: core.JaxprEqn, inputs: list[Slot]) -> list[Slot]:
-        if equation.primitive.name in _INLINED:
-            return self._inline(equation.params["jaxpr"], inputs)
+        # These leave derivatives alone. Loops, branches and custom derivatives stay single steps.
+        if equation.primitive is primitives.jit_p or is_checkpoint(equation):
+            return self._inline(parameters_of(equation)["jaxpr"], inputs)
         outputs = [Slot(variable.aval) for variable in equation.outvars]
         self.steps.append(Step(equation, inputs, outputs))
         return outputs
@@ -96,7 +95,6 @@ def _size(aval: Any) -> int:
 
 
 def _footprint(equation: core.JaxprEqn) -> int:
-    bodies = core.jaxprs_in_params(equation.params)
-    inside = sum(_footprint(inner) for body in bodies for inner in body.eqns)
+    inside = sum(_footprint(inner) for body in bodies_of(equation) for inner in body.eqns)
     produced = sum(_size(variable.aval) for variable in equation.outvars)
     return max(produced, inside * equation.params.get("length", 1))

@@ -15,12 +15,34 @@ from .program import Program, Step
 
 Draw = Callable[[PRNGKeyArray], Array]
 
-_SUMS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "scatter-add"}
+_SUMS = {
+    primitives.add_p,
+    primitives.add_jaxvals_p,
+    primitives.sub_p,
+    primitives.reduce_sum_p,
+    primitives.cumsum_p,
+    primitives.dot_general_p,
+    primitives.scatter_add_p,
+}
 # Each entry of their result is NaN if one that it depends on is.
 _PASS_NAN = _SUMS | {
-    *("mul", "div", "neg", "convert_element_type", "select_n", "gather", "scatter", "pad"),
-    *("broadcast_in_dim", "concatenate", "stack", "reshape", "squeeze", "transpose", "slice"),
-    *("dynamic_slice", "dynamic_update_slice"),
+    primitives.mul_p,
+    primitives.div_p,
+    primitives.neg_p,
+    primitives.convert_element_type_p,
+    primitives.select_n_p,
+    primitives.gather_p,
+    primitives.scatter_p,
+    primitives.pad_p,
+    primitives.broadcast_in_dim_p,
+    primitives.concatenate_p,
+    jax.lax.stack_p,
+    primitives.reshape_p,
+    primitives.squeeze_p,
+    primitives.transpose_p,
+    primitives.slice_p,
+    primitives.dynamic_slice_p,
+    primitives.dynamic_update_slice_p,
 }
 
 
@@ -50,7 +72,7 @@ def nan_where_random(draw: Draw, key: PRNGKeyArray) -> Array:
                 return step.apply(*inputs)
             random.update(step.outputs)
             types = [slot.aval for slot in step.outputs]
-            if is_opaque or step.name not in _PASS_NAN or not _is_real(types[0]):
+            if is_opaque or step.primitive not in _PASS_NAN or not _is_real(types[0]):
                 unknown = [
                     jnp.full(aval.shape, jnp.nan, aval.dtype) if _is_real(aval) else None
                     for aval in types
@@ -78,7 +100,7 @@ def jittered(draw: Draw, key: PRNGKeyArray) -> Array:
         return value * (1 + factors.astype(value.dtype))
 
     def function_of(step: Step) -> Callable[..., Any]:
-        if step.name not in _SUMS:
+        if step.primitive not in _SUMS:
             return step.apply
         return lambda *inputs: step.apply(*map(jitter, inputs))
 

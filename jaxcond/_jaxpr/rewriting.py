@@ -50,8 +50,7 @@ def _rule_of(equation: core.JaxprEqn) -> str | None:
 
 def _is_opaque(equation: core.JaxprEqn) -> bool:
     """Whether the step calls code that is tied to its dtypes, as a callback is."""
-    has_body = next(iter(core.jaxprs_in_params(equation.params)), None) is not None
-    return has_body or any(map(callable, equation.params.values()))
+    return bool(walks.bodies_of(equation)) or any(map(callable, equation.params.values()))
 
 
 def plainly(body: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -86,8 +85,8 @@ def _apply_plainly(equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         return [jax.lax.nextafter(*fixed) + jnp.nan_to_num(inputs[0] - fixed[0])]
     if _rule_of(equation):
         return plainly(parameters["call_jaxpr"], inputs) if primitive in CUSTOM_RULES else inputs
-    if primitive is primitives.remat_p:
-        return plainly(parameters["jaxpr"], inputs)
+    if walks.is_checkpoint(equation):
+        return plainly(walks.parameters_of(equation)["jaxpr"], inputs)
     if primitive in walks.CONTROL_FLOW:
         return walks.rebind(equation, inputs, plainly, _wide_type)
     if primitive is primitives.scatter_add_p:

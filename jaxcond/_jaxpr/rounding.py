@@ -17,7 +17,16 @@ from jax.extend.core import primitives
 
 from .._device.precision import epsilon
 from .compiling import jit
-from .walks import CONTROL_FLOW, CUSTOM_RULES, bind, interpret, is_inexact, rebind
+from .walks import (
+    CONTROL_FLOW,
+    CUSTOM_RULES,
+    bind,
+    interpret,
+    is_checkpoint,
+    is_inexact,
+    parameters_of,
+    rebind,
+)
 
 # Rounding is taken to reach this many times the largest move of a shaken copy.
 MARGIN = 16
@@ -40,17 +49,19 @@ _CANCELLING = (
     primitives.log_p,
     primitives.sin_p,
     primitives.cos_p,
+    # JAX 0.10 has no such primitive. Later versions use it in the derivative of tanh.
+    getattr(primitives, "one_minus_square_p", None),
 )
 # On a CPU, batches of these wait for threads of the pool that runs them, and two at once can hang.
 _FACTORISING = (
-    "cholesky",
-    "custom_linear_solve",
-    "eig",
-    "eigh",
-    "lu",
-    "qr",
-    "svd",
-    "triangular_solve",
+    primitives.cholesky_p,
+    primitives.linear_solve_p,
+    primitives.eig_p,
+    primitives.eigh_p,
+    primitives.lu_p,
+    primitives.qr_p,
+    primitives.svd_p,
+    primitives.triangular_solve_p,
 )
 
 
@@ -143,8 +154,10 @@ class _Shaker:
 
     def _apply(self, equation: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         primitive, parameters = equation.primitive, equation.params
-        if primitive in CUSTOM_RULES or primitive is primitives.remat_p:
-            return self.run(parameters.get("call_jaxpr") or parameters["jaxpr"], inputs)
+        if primitive in CUSTOM_RULES:
+            return self.run(parameters["call_jaxpr"], inputs)
+        if is_checkpoint(equation):
+            return self.run(parameters_of(equation)["jaxpr"], inputs)
         if primitive in CONTROL_FLOW:
             return rebind(equation, inputs, self.run, _copied_type)
         axes = [-1 if is_inexact(variable) else None for variable in equation.invars]
@@ -164,14 +177,13 @@ class _Shaker:
         is_widening = primitive is primitives.convert_element_type_p and (
             inputs[0].dtype != parameters["new_dtype"]
         )
-        # JAX 0.10 has no such primitive. Later versions use it in the derivative of tanh.
-        if primitive in _CANCELLING or primitive.name == "one_minus_square" or is_widening:
+        if primitive in _CANCELLING or is_widening:
             inputs = [
                 self._shaken(item, self._of_steps)
                 if axis and not isinstance(variable, core.Literal)
                 else item
                 for item, axis, variable in zip(inputs, axes, equation.invars, strict=True)
             ]
-        if primitive.name in _FACTORISING:
+        if primitive in _FACTORISING:
             return _one_by_one(equation, inputs, axes)
         return jax.vmap(lambda *items: bind(equation, items), axes, -1)(*inputs)

@@ -13,6 +13,7 @@ from jax.extend import core
 from jaxtyping import PyTree
 
 from .._jaxpr.compiling import filter_jit
+from .._jaxpr.walks import parameters_of
 from .._network.task import Task
 from .loop import Rule, take_step
 from .optimizers import Optimizer, blaming_optimizer, with_rate
@@ -57,7 +58,7 @@ def _constants(item: Any) -> Iterator[Any]:
     if isinstance(item, core.Jaxpr):
         atoms = [*item.outvars, *(atom for equation in item.eqns for atom in equation.invars)]
         yield from (np.asarray(atom.val) for atom in atoms if isinstance(atom, core.Literal))
-        item = [list(equation.params.values()) for equation in item.eqns]
+        item = [list(parameters_of(equation).values()) for equation in item.eqns]
     if isinstance(item, list | tuple):
         for each in item:
             yield from _constants(each)

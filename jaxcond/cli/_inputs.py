@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives
 from jaxtyping import PyTree
 
 from .._jaxpr.program import Program
@@ -46,10 +47,13 @@ def _indexes(program: Program) -> bool:
     """Whether the example picks entries of an array, or is compared as for a one-hot code."""
     integers = {program.arguments[-1]}
     for step in program.steps:
-        if step.name in ("gather", "dynamic_slice") and not integers.isdisjoint(step.inputs[1:]):
+        if step.primitive in (
+            primitives.gather_p,
+            primitives.dynamic_slice_p,
+        ) and not integers.isdisjoint(step.inputs[1:]):
             return True
         if not integers.isdisjoint(step.inputs):
-            if step.name == "eq":
+            if step.primitive is primitives.eq_p:
                 return True
             integers.update(slot for slot in step.outputs if not is_inexact(slot))
     return False

@@ -10,6 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 from jaxtyping import PyTree
 
 from .._device.precision import is_concrete
@@ -21,10 +22,41 @@ from .._training.optimizers import Optimizer, accepting_extras
 
 # An update that is made of these alone needs no trial, and so no compilation.
 _ENTRYWISE = {
-    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
-    *("sqrt", "rsqrt", "square", "pow", "integer_pow", "exp", "log", "tanh", "copy"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite"),
-    *("convert_element_type", "stop_gradient", "jit", "cond", "custom_jvp_call"),
+    primitives.add_p,
+    primitives.sub_p,
+    primitives.mul_p,
+    primitives.div_p,
+    primitives.neg_p,
+    primitives.abs_p,
+    primitives.sign_p,
+    primitives.max_p,
+    primitives.min_p,
+    primitives.clamp_p,
+    primitives.select_n_p,
+    primitives.sqrt_p,
+    primitives.rsqrt_p,
+    primitives.square_p,
+    primitives.pow_p,
+    primitives.integer_pow_p,
+    primitives.exp_p,
+    primitives.log_p,
+    primitives.tanh_p,
+    primitives.copy_p,
+    primitives.eq_p,
+    primitives.ne_p,
+    primitives.lt_p,
+    primitives.le_p,
+    primitives.gt_p,
+    primitives.ge_p,
+    primitives.and_p,
+    primitives.or_p,
+    primitives.not_p,
+    primitives.is_finite_p,
+    primitives.convert_element_type_p,
+    primitives.stop_gradient_p,
+    primitives.jit_p,
+    primitives.cond_p,
+    primitives.custom_jvp_call_p,
 }
 # A trial ends after so many steps that move, or so many in all, as a warm-up may need.
 _MOVING_STEPS, _MOST_STEPS = 3, 256
@@ -78,7 +110,7 @@ def _reads_arguments(jaxpr: core.Jaxpr) -> bool:
 
 def _may_mix_entries(equation: core.JaxprEqn) -> bool:
     takes_array = any(getattr(atom.aval, "size", 1) > 1 for atom in equation.invars)
-    return takes_array and equation.primitive.name not in _ENTRYWISE
+    return takes_array and equation.primitive not in _ENTRYWISE
 
 
 def _with_stand_ins(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -13,7 +13,13 @@ from ._sites import Kind, Scope, Site
 # For each parameter in a value, the factor on it. `None` once its entries have been mixed.
 _Factors = dict[int, float | None]
 
-_MIXING = ("dot_general", "conv_general_dilated", "reduce_sum", "reduce_max", "reduce_min")
+_MIXING = (
+    primitives.dot_general_p,
+    primitives.conv_general_dilated_p,
+    primitives.reduce_sum_p,
+    primitives.reduce_max_p,
+    primitives.reduce_min_p,
+)
 
 
 class WeightUse(NamedTuple):
@@ -56,7 +62,7 @@ def _uses(scope: Scope, arguments: Sequence[_Factors]) -> Iterator[tuple[int, We
 def _carried(scope: Scope, step: Step, given: list[_Factors]) -> _Factors:
     """Through a step that has not met the data yet, as in `(W / sqrt(n)) @ x`."""
     merged = {number: factor for each in given for number, factor in each.items()}
-    if step.name in _MIXING:
+    if step.primitive in _MIXING:
         return dict.fromkeys(merged)
     scalars = [scope.origins[slot].scalar for slot in step.inputs]
     scale = 1.0

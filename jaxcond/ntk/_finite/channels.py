@@ -9,21 +9,22 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax.extend.core import primitives
 
 from ..._jaxpr.program import Program, Slot, Step
+from ..._jaxpr.walks import bodies_of
 
 # Only derivatives are followed, so linear operations are all there is to know.
 _ELEMENTWISE = (
-    "add",
-    "add_any",
-    "convert_element_type",
-    "copy",
-    "div",
-    "mul",
-    "neg",
-    "select_n",
-    "sub",
+    primitives.add_p,
+    primitives.add_jaxvals_p,
+    primitives.convert_element_type_p,
+    primitives.copy_p,
+    primitives.div_p,
+    primitives.mul_p,
+    primitives.neg_p,
+    primitives.select_n_p,
+    primitives.sub_p,
 )
 
 
@@ -53,7 +54,7 @@ def pooled_channels(
 
 def _axis_of_derivative(step: Step, axes: Mapping[Slot, int]) -> int | None:
     """A custom derivative may mix channels where its function does not, so it is traced."""
-    if step.name != "custom_jvp_call" and any(core.jaxprs_in_params(step.equation.params)):
+    if step.primitive is not primitives.custom_jvp_call_p and bodies_of(step.equation):
         return None
     moving = [slot for slot in dict.fromkeys(step.inputs) if slot in axes]
 
@@ -81,17 +82,19 @@ def _axis_of_derivative(step: Step, axes: Mapping[Slot, int]) -> int | None:
 
 def _axis_after(step: Step, slot: Slot, axis: int) -> int | None:
     params, shape = step.equation.params, slot.aval.shape
-    if step.name in _ELEMENTWISE:
+    if step.primitive in _ELEMENTWISE:
         return axis
-    if step.name == "transpose":
+    if step.primitive is primitives.transpose_p:
         return params["permutation"].index(axis)
-    if step.name == "broadcast_in_dim":
+    if step.primitive is primitives.broadcast_in_dim_p:
         return params["broadcast_dimensions"][axis]
-    if step.name == "reduce_sum" and axis not in params["axes"]:
+    if step.primitive is primitives.reduce_sum_p and axis not in params["axes"]:
         return axis - sum(summed < axis for summed in params["axes"])
-    if step.name == "slice" and step.outputs[0].aval.shape[axis] == shape[axis]:
+    if step.primitive is primitives.slice_p and step.outputs[0].aval.shape[axis] == shape[axis]:
         return axis
-    if step.name == "squeeze" or (step.name == "reshape" and params["dimensions"] is None):
+    if step.primitive is primitives.squeeze_p or (
+        step.primitive is primitives.reshape_p and params["dimensions"] is None
+    ):
         new = step.outputs[0].aval.shape
         for index, length in enumerate(new):
             if length == shape[axis] and math.prod(new[:index]) == math.prod(shape[:axis]):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import primitives
 from jaxtyping import Array, Float, Int
 
 from ..._jaxpr.convolution import channel_axis, is_convolution, patches_of
@@ -51,12 +52,12 @@ class Site(NamedTuple):
 
 def site_of(weight: Slot, step: Step) -> Site | None:
     """How `step` applies `weight`, if it is the same matrix at every position."""
-    if step.name not in _FINDERS:
+    if step.primitive not in _FINDERS:
         return None
     (output,) = step.outputs
     if not (weight.size and output.size and jnp.issubdtype(output.aval.dtype, jnp.floating)):
         return None
-    return _FINDERS[step.name](weight, step)
+    return _FINDERS[step.primitive](weight, step)
 
 
 def _as_matrix(array: Array, column_axes: tuple[int, ...]) -> Float[Array, "rows columns"]:
@@ -169,8 +170,8 @@ def _axis_of_rows(table: Slot, slice_sizes: tuple[int, ...]) -> int | None:
 
 
 _FINDERS = {
-    "conv_general_dilated": _convolution,
-    "dot_general": _product,
-    "dynamic_slice": _dynamic_slice,
-    "gather": _gather,
+    primitives.conv_general_dilated_p: _convolution,
+    primitives.dot_general_p: _product,
+    primitives.dynamic_slice_p: _dynamic_slice,
+    primitives.gather_p: _gather,
 }

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from ..._device.precision import working_dtype
@@ -36,15 +37,15 @@ from .positions import Site, site_of
 
 # Where the size is unchanged, these keep every inner product of perturbations.
 _ISOMETRIES = (
-    "add",
-    "broadcast_in_dim",
-    "convert_element_type",
-    "copy",
-    "neg",
-    "reshape",
-    "squeeze",
-    "sub",
-    "transpose",
+    primitives.add_p,
+    primitives.broadcast_in_dim_p,
+    primitives.convert_element_type_p,
+    primitives.copy_p,
+    primitives.neg_p,
+    primitives.reshape_p,
+    primitives.squeeze_p,
+    primitives.sub_p,
+    primitives.transpose_p,
 )
 # The Jacobian of fewer weights than this takes less time than the loops that would avoid it.
 _FEW_WEIGHTS = 1024
@@ -290,22 +291,27 @@ def _follow(parameter: Slot, readers: Mapping[Slot, Sequence[Step | None]]) -> R
 
 
 def _extend(route: Route, step: Step) -> Route | None:
-    if step.name not in (*_ISOMETRIES, "mul", "div", "dot_general"):
+    if step.primitive not in (
+        *_ISOMETRIES,
+        primitives.mul_p,
+        primitives.div_p,
+        primitives.dot_general_p,
+    ):
         return None
     (end,) = step.outputs
     if not jnp.issubdtype(end.aval.dtype, jnp.floating):
         return None
-    if step.name in _ISOMETRIES:
+    if step.primitive in _ISOMETRIES:
         return route._replace(end=end) if end.size == route.end.size else None
     position = step.inputs.index(route.end)
     other = step.inputs[1 - position]
-    if step.name == "dot_general":
+    if step.primitive is primitives.dot_general_p:
         contracted = step.equation.params["dimension_numbers"][0][1 - position]
         is_vector = other.size == math.prod(other.aval.shape[axis] for axis in contracted)
         if not is_vector or route.input_size != 1:
             return None
     elif other.size != 1:
         return None
-    if step.name == "div":
+    if step.primitive is primitives.div_p:
         return Route(end, route.multipliers, (*route.divisors, other)) if position == 0 else None
     return Route(end, (*route.multipliers, other), route.divisors)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.plain import Function, NoRule
 from ..graph.signals import Apart
@@ -164,4 +165,4 @@ def _of_signals(reader: AbstractReader, left: _Operand, right: _Operand) -> Valu
     return as_unscaled(sums, units, left.value.content, right.value.content)
 
 
-HANDLERS: dict[str, Handler] = {"dot_general": _dot}
+HANDLERS: dict[core.Primitive, Handler] = {primitives.dot_general_p: _dot}

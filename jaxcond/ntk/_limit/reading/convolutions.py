@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.plain import Function, NoRule, Plain
 from ..graph.signals import Joined, Patches
@@ -136,4 +137,4 @@ def _with_fixed_filter(equation: core.JaxprEqn, data: Signal, kernel: Plain) -> 
     )
 
 
-HANDLERS: dict[str, Handler] = {"conv_general_dilated": _convolution}
+HANDLERS: dict[core.Primitive, Handler] = {primitives.conv_general_dilated_p: _convolution}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.algebra import add, level, multiply, per_part, scale, spread, take, weigh
 from ..graph.plain import NoRule, Plain
@@ -18,36 +19,40 @@ from .layout import Layout, broadcast_together
 from .values import Parameter, Signal, Value, is_flat, number_of, per_position, usable
 from .weights import per_unit
 
-_SUMS = ("add", "add_any", "sub")
+_SUMS = (primitives.add_p, primitives.add_jaxvals_p, primitives.sub_p)
 
 
 def read_elementwise(reader: AbstractReader, equation: core.JaxprEqn, inputs: list[Value]) -> Value:
-    name, shape = equation.primitive.name, result_shape(equation)
+    primitive, shape = equation.primitive, result_shape(equation)
     signals = [value for value in inputs if isinstance(value, Signal)]
-    if name == "select_n" and (choice := number_of(inputs[0])) is not None:
+    if primitive is primitives.select_n_p and (choice := number_of(inputs[0])) is not None:
         return inputs[1 + int(choice)]
     layout = broadcast_together([signal.layout for signal in signals], shape)
     if (
         expression := expression_of(equation.primitive, equation.params, inputs, layout)
     ) is not None:
         return expression
-    if name == "select_n" and not isinstance(inputs[0], Signal) and len(inputs) == 3:
+    if (
+        primitive is primitives.select_n_p
+        and not isinstance(inputs[0], Signal)
+        and len(inputs) == 3
+    ):
         return reader.call(_as_sum_of_cases, *inputs)
-    if name == "div" and not isinstance(inputs[1], Signal):
+    if primitive is primitives.div_p and not isinstance(inputs[1], Signal):
         return reader.call(
             lambda signal, divisor: signal * (1 / divisor), inputs[0], usable(inputs[1])
         )
-    if name not in (*_SUMS, "mul"):
+    if primitive not in (*_SUMS, primitives.mul_p):
         raise NoRule("is a nonlinear function of more than one signal, parameter or input")
     is_swapped = not isinstance(inputs[0], Signal)
     signal, other = inputs[::-1] if is_swapped else inputs
     assert isinstance(signal, Signal)
     node = signal.broadcast(layout).node
-    if name == "mul":
+    if primitive is primitives.mul_p:
         return Signal(_times(reader, node, other, layout), layout)
     terms = [node, as_node(reader, other, layout, node)]
     first, second = terms[::-1] if is_swapped else terms
-    return Signal(add(first, scale(second, -1.0 if name == "sub" else 1.0)), layout)
+    return Signal(add(first, scale(second, -1.0 if primitive is primitives.sub_p else 1.0)), layout)
 
 
 def expression_of(
@@ -66,11 +71,11 @@ def expression_of(
             arguments.append(number_like(number, value.dtype))
         else:
             return None
-    name, first = getattr(operation, "name", None), signals[0]
-    is_cast = name == "convert_element_type" and all(
+    first = signals[0]
+    is_cast = operation is primitives.convert_element_type_p and all(
         jnp.issubdtype(dtype, jnp.floating) for dtype in (first.dtype, params["new_dtype"])
     )
-    adds_nothing = name in _SUMS and number_of(inputs[1]) == 0
+    adds_nothing = operation in _SUMS and number_of(inputs[1]) == 0
     if not (is_cast or adds_nothing):
         expression = Expression(operation, tuple(params.items()), tuple(arguments), bases.pop())
         first = dataclasses.replace(first, content=expression)

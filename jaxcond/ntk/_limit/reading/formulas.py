@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, final
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives
 from jaxtyping import Array
 
 from ...._errors import InputError
@@ -39,27 +40,28 @@ class Expression:
     def __post_init__(self):
         self.serial = next_serial()
         self.node: Node | None = None
-        self.name = getattr(self.operation, "name", self.operation)
         found = self.as_multiple()
         self.is_linear: bool = found is not None and _is_linear(found[0])
 
     def as_multiple(self) -> tuple[Any, float] | None:
-        match self.name, self.arguments:
-            case "neg", (inner,):
+        match self.operation, self.arguments:
+            case primitives.neg_p, (inner,):
                 return inner, -1.0
-            case ("mul", (Number(value), inner)) | ("mul", (inner, Number(value))):
+            case primitives.mul_p, (Number(value), inner) | (inner, Number(value)):
                 return inner, float(value)
-            case "div", (inner, Number(value)) if value:
+            case primitives.div_p, (inner, Number(value)) if value:
                 return inner, 1 / value
         return None
 
     def as_product(self) -> tuple[Any, Any] | None:
-        is_square = self.name == "square" or (
-            self.name == "integer_pow" and ("y", 2) in self.params
+        is_square = self.operation is primitives.square_p or (
+            self.operation is primitives.integer_pow_p and ("y", 2) in self.params
         )
         if is_square:
             return self.arguments[0], self.arguments[0]
-        return (self.arguments[0], self.arguments[1]) if self.name == "mul" else None
+        return (
+            (self.arguments[0], self.arguments[1]) if self.operation is primitives.mul_p else None
+        )
 
 
 def base_of(content: Node | Expression) -> Node:
@@ -97,7 +99,7 @@ class Formula(NamedTuple):
             inputs = [read(argument) for argument in arguments]
             if operation == OWN_SLOPE:
                 results.append(_with_own_slopes(*inputs))
-            elif operation.name == "convert_element_type":
+            elif operation is primitives.convert_element_type_p:
                 dtype = dict(params)["new_dtype"]
                 results.append(
                     inputs[0].astype(t.dtype if jnp.issubdtype(dtype, jnp.floating) else dtype)
@@ -177,17 +179,21 @@ def _settle(top: Expression) -> Node:
     argument = _argument_of(top)
     root = settled_node(argument)
     is_gaussian = can_bend(root)
-    if top.name in ("add", "add_any", "sub"):
+    if top.operation in (primitives.add_p, primitives.add_jaxvals_p, primitives.sub_p):
         is_shift = any(isinstance(part, Number) for part in top.arguments)
         if is_shift or not is_gaussian or all(map(_is_linear, top.arguments)):
             first, second = (settled_node(part, root.size) for part in top.arguments)
-            return add(first, scale(second, -1.0 if top.name == "sub" else 1.0))
+            return add(first, scale(second, -1.0 if top.operation is primitives.sub_p else 1.0))
     if not is_gaussian and (factors := top.as_product()):
         return multiply(*(settled_node(factor) for factor in factors))
     try:
         return bend(root, _formula(top, argument))
     except InputError as error:
-        bends = (part for part in _parts(top, _is_linear) if part.name not in ("add", "sub"))
+        bends = (
+            part
+            for part in _parts(top, _is_linear)
+            if part.operation not in (primitives.add_p, primitives.sub_p)
+        )
         raise NoRule(str(error), next(bends, top).serial) from None
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ...._device.memory import require_memory
 from ..graph.algebra import mix
@@ -170,10 +171,10 @@ def _cumsum(_: AbstractReader, equation: core.JaxprEqn, inputs: list[Value]) -> 
     return map_positions(signal, signal.layout, primitive_function(equation))
 
 
-HANDLERS: dict[str, Handler] = {
-    "gather": _gather,
-    "dynamic_slice": _dynamic_slice,
-    "scatter-add": _scatter_add,
-    "scatter": _scatter,
-    "cumsum": _cumsum,
+HANDLERS: dict[core.Primitive, Handler] = {
+    primitives.gather_p: _gather,
+    primitives.dynamic_slice_p: _dynamic_slice,
+    primitives.scatter_add_p: _scatter_add,
+    primitives.scatter_p: _scatter,
+    primitives.cumsum_p: _cumsum,
 }

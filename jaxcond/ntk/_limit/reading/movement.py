@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.algebra import add, join, level, parts_of, spread
 from ..graph.plain import NoRule
@@ -28,7 +29,7 @@ def _signal(inputs: list[Value]) -> Signal:
 
 def _reshape(_: AbstractReader, equation: core.JaxprEqn, inputs: list[Value]) -> Value:
     signal = _signal(inputs)
-    if equation.primitive.name == "reshape" and equation.params["dimensions"]:
+    if equation.primitive is primitives.reshape_p and equation.params["dimensions"]:
         signal = signal.transposed(equation.params["dimensions"])
     return dataclasses.replace(signal, layout=signal.layout.reshaped(result_shape(equation)))
 
@@ -168,25 +169,25 @@ def _tile(array: Any, *, reps: Any) -> Any:
 
 
 # Operations that are written in terms of the ones above, for parameters too.
-COMPOSITES: dict[str, Callable[..., Any]] = {
-    "split": _split,
-    "tile": _tile,
-    "stack": lambda *arrays, axis: jnp.concatenate(
+COMPOSITES: dict[core.Primitive, Callable[..., Any]] = {
+    jax.lax.split_p: _split,
+    jax.lax.tile_p: _tile,
+    jax.lax.stack_p: lambda *arrays, axis: jnp.concatenate(
         [jnp.expand_dims(a, axis) for a in arrays], axis
     ),
-    "unstack": lambda array, *, axis: [
+    jax.lax.unstack_p: lambda array, *, axis: [
         jax.lax.index_in_dim(array, index, axis, keepdims=False)
         for index in range(array.shape[axis])
     ],
 }
 
-HANDLERS: dict[str, Handler] = {
-    "reshape": _reshape,
-    "squeeze": _reshape,
-    "transpose": _transpose,
-    "broadcast_in_dim": _broadcast,
-    "slice": _slice,
-    "rev": _reverse,
-    "pad": _pad,
-    "concatenate": _concatenate,
+HANDLERS: dict[core.Primitive, Handler] = {
+    primitives.reshape_p: _reshape,
+    primitives.squeeze_p: _reshape,
+    primitives.transpose_p: _transpose,
+    primitives.broadcast_in_dim_p: _broadcast,
+    primitives.slice_p: _slice,
+    primitives.rev_p: _reverse,
+    primitives.pad_p: _pad,
+    primitives.concatenate_p: _concatenate,
 }

@@ -9,20 +9,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.plain import Coin, Function, Plain, Unscaled, derive
 from .values import Value, as_plain, primitive_function, usable
 
 _ELEMENTWISE_NAMES = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp convert_element_type cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg not one_minus_square
-    or pow rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor
+    abs acos acosh add add_jaxvals and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt
+    ceil clamp convert_element_type cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt
+    select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """
-ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type")
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
+_NOT_IN_OLDER_JAX = ("log2_p", "one_minus_square_p")
+ELEMENTWISE = frozenset(
+    [getattr(primitives, f"{name}_p") for name in _ELEMENTWISE_NAMES.split()]
+    + [getattr(primitives, name) for name in _NOT_IN_OLDER_JAX if hasattr(primitives, name)]
+)
+_REDUCTIONS = (
+    primitives.reduce_sum_p,
+    primitives.reduce_max_p,
+    primitives.reduce_min_p,
+    primitives.reduce_and_p,
+    primitives.reduce_or_p,
+)
+_VIEWS = (
+    primitives.broadcast_in_dim_p,
+    primitives.reshape_p,
+    primitives.squeeze_p,
+    primitives.transpose_p,
+    primitives.convert_element_type_p,
+)
+_POWERS = {primitives.sqrt_p: 0.5, primitives.rsqrt_p: -0.5, primitives.square_p: 2.0}
 
 
 def compute(equation: core.JaxprEqn, inputs: Sequence[Value]) -> list[Plain]:
@@ -64,30 +81,30 @@ def _in_dtypes(*inputs: Any, function: Function, dtypes: tuple[Any, ...]) -> Any
 def viewed(equation: core.JaxprEqn, array: np.ndarray) -> np.ndarray | None:
     """The result of an operation that only rearranges one array, or `None` for any other."""
     params = equation.params
-    match equation.primitive.name:
-        case "broadcast_in_dim":
+    match equation.primitive:
+        case primitives.broadcast_in_dim_p:
             new = [
                 a for a in range(len(params["shape"])) if a not in params["broadcast_dimensions"]
             ]
             return np.broadcast_to(np.expand_dims(array, new), params["shape"])
-        case "reshape":
+        case primitives.reshape_p:
             return array.transpose(params["dimensions"] or range(array.ndim)).reshape(
                 params["new_sizes"]
             )
-        case "squeeze":
+        case primitives.squeeze_p:
             return array.squeeze(params["dimensions"])
-        case "transpose":
+        case primitives.transpose_p:
             return array.transpose(params["permutation"])
-        case "rev":
+        case primitives.rev_p:
             return np.flip(array, params["dimensions"])
-        case "slice":
+        case primitives.slice_p:
             steps = params["strides"] or [1] * array.ndim
             return array[
                 (*map(slice, params["start_indices"], params["limit_indices"], steps), ...)
             ]
-        case "stop_gradient":
+        case primitives.stop_gradient_p:
             return array
-        case "convert_element_type" if jnp.issubdtype(params["new_dtype"], jnp.floating):
+        case primitives.convert_element_type_p if jnp.issubdtype(params["new_dtype"], jnp.floating):
             return array
     return None
 
@@ -95,15 +112,15 @@ def viewed(equation: core.JaxprEqn, array: np.ndarray) -> np.ndarray | None:
 def _flat(
     equation: core.JaxprEqn, plains: list[Plain], shape: tuple[int, ...]
 ) -> tuple[bool, ...] | None:
-    name, params = equation.primitive.name, equation.params
-    if name in ELEMENTWISE:
+    primitive, params = equation.primitive, equation.params
+    if primitive in ELEMENTWISE:
         each = [plain.flat_axes for plain in plains if plain.shape]
         return tuple(map(all, zip(*each, strict=True)))
-    if name in _REDUCTIONS:
+    if primitive in _REDUCTIONS:
         return tuple(
             flat for axis, flat in enumerate(plains[0].flat_axes) if axis not in params["axes"]
         )
-    if name not in (*_VIEWS, "slice", "rev") or not plains[0].size:
+    if primitive not in (*_VIEWS, primitives.slice_p, primitives.rev_p) or not plains[0].size:
         return None
     # A stand-in with the same broadcast axes shows in its strides what a view does to them.
     first = plains[0]
@@ -123,18 +140,32 @@ def _unscaled(equation: core.JaxprEqn, plains: list[Plain]) -> Unscaled | None:
     sums = [plain.unscaled for plain in plains if plain.unscaled]
     if not sums:
         return None
-    name, found = equation.primitive.name, sums[0]
+    primitive, found = equation.primitive, sums[0]
     numbers = [plain.number for plain in plains if plain.number is not None]
-    is_numerator = name == "mul" or (name == "div" and not plains[1].unscaled)
+    is_numerator = primitive is primitives.mul_p or (
+        primitive is primitives.div_p and not plains[1].unscaled
+    )
     if len(sums) == 1 and is_numerator:
-        factor = abs(numbers[0]) ** (1 if name == "mul" else -1) if numbers and numbers[0] else 1.0
+        factor = (
+            abs(numbers[0]) ** (1 if primitive is primitives.mul_p else -1)
+            if numbers and numbers[0]
+            else 1.0
+        )
         return after_factor(found, factor)
-    if name in _POWERS:
+    if primitive in _POWERS:
         return found._replace(
-            power=found.power * _POWERS[name], factor=found.factor ** _POWERS[name]
+            power=found.power * _POWERS[primitive], factor=found.factor ** _POWERS[primitive]
         )
     is_alike = all(other[:3] == found[:3] for other in sums)
-    if is_alike and name in (*_VIEWS, "slice", "neg", "add", "sub", "select_n", "reduce_sum"):
+    if is_alike and primitive in (
+        *_VIEWS,
+        primitives.slice_p,
+        primitives.neg_p,
+        primitives.add_p,
+        primitives.sub_p,
+        primitives.select_n_p,
+        primitives.reduce_sum_p,
+    ):
         return found
     return usable(next(plain for plain in plains if plain.unscaled)).unscaled
 
@@ -155,10 +186,12 @@ def _coin(equation: core.JaxprEqn, plains: list[Plain]) -> Coin | None:
     coins = [plain.coin for plain in plains if plain.coin]
     if len(coins) != 1:
         return None
-    name, coin = equation.primitive.name, coins[0]
-    if name in ("broadcast_in_dim", "reshape", "squeeze"):
+    primitive, coin = equation.primitive, coins[0]
+    if primitive in (primitives.broadcast_in_dim_p, primitives.reshape_p, primitives.squeeze_p):
         return coin
-    if name not in ELEMENTWISE or any(plain.number is None and not plain.coin for plain in plains):
+    if primitive not in ELEMENTWISE or any(
+        plain.number is None and not plain.coin for plain in plains
+    ):
         return None
     pairs = [np.array(coin.outcomes if p.coin else [p.number] * 2, p.dtype) for p in plains]
     with jax.ensure_compile_time_eval():

@@ -12,7 +12,14 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
-from ...._jaxpr.walks import CUSTOM_RULES, bind, interpret, scan_counts
+from ...._jaxpr.walks import (
+    CUSTOM_RULES,
+    bind,
+    interpret,
+    is_checkpoint,
+    parameters_of,
+    scan_counts,
+)
 from ..graph.plain import Coin, NoRule, Plain, next_serial
 from . import contractions, convolutions, indexing, movement, reductions
 from .context import AbstractReader, result_shape
@@ -33,17 +40,20 @@ _HANDLERS = (
     | movement.HANDLERS
     | reductions.HANDLERS
 )
-_CALLS = (primitives.jit_p, primitives.remat_p, primitives.closed_call_p, primitives.call_p)
+_CALLS = (primitives.jit_p, primitives.closed_call_p, primitives.call_p)
 _COPIES = (
-    "copy",
-    "copy_p",
-    "device_put",
-    "name",
-    "optimization_barrier",
-    "reduce_precision",
-    "sharding_constraint",
+    primitives.copy_p,
+    primitives.device_put_p,
+    jax.lax.optimization_barrier_p,
+    primitives.reduce_precision_p,
+    primitives.sharding_constraint_p,
 )
-_TAKE_WEIGHTS = ("dot_general", "conv_general_dilated", "gather", "dynamic_slice")
+_TAKE_WEIGHTS = (
+    primitives.dot_general_p,
+    primitives.conv_general_dilated_p,
+    primitives.gather_p,
+    primitives.dynamic_slice_p,
+)
 _MOST_ROUNDS = 2000
 
 
@@ -98,14 +108,14 @@ class Reader(AbstractReader):
         return self._known[key]
 
     def _operation(self, equation: core.JaxprEqn, inputs: list[Value]) -> Result:
-        primitive, params, name = equation.primitive, equation.params, equation.primitive.name
+        primitive, params = equation.primitive, equation.params
         has_signal = any(isinstance(value, Signal) for value in inputs)
         parameters = [value for value in inputs if isinstance(value, Parameter)]
-        if primitive in _CALLS:
+        if primitive in _CALLS or is_checkpoint(equation):
             return self._call(equation, inputs)
         if primitive in CUSTOM_RULES:
             return self._with_own_derivative(equation, inputs)
-        if name in _COPIES:
+        if primitive in _COPIES:
             return list(inputs)
         if not has_signal and not parameters:
             return [*compute(equation, inputs)]
@@ -113,33 +123,32 @@ class Reader(AbstractReader):
             return self._unrolled(equation, inputs)
         if primitive is primitives.cond_p and (choice := number_of(inputs[0])) is not None:
             return self.run(params["branches"][int(choice)], inputs[1:])
-        if name in movement.COMPOSITES:
-            return self.call(functools.partial(movement.COMPOSITES[name], **params), *inputs)
+        if primitive in movement.COMPOSITES:
+            return self.call(functools.partial(movement.COMPOSITES[primitive], **params), *inputs)
         if not has_signal:
             if (result := self._of_parameter(equation, inputs, parameters[0])) is not None:
                 return result
             if (
-                name not in _TAKE_WEIGHTS
-                or name in ("gather", "dynamic_slice")
+                primitive not in _TAKE_WEIGHTS
+                or primitive in (primitives.gather_p, primitives.dynamic_slice_p)
                 and not _is_table(inputs[0])
             ):
                 return [*compute(equation, inputs)]
-        if name in ELEMENTWISE:
+        if primitive in ELEMENTWISE:
             return read_elementwise(self, equation, inputs)
-        if name not in _HANDLERS:
+        if primitive not in _HANDLERS:
             raise NoRule(
                 "is not linear in the positions, elementwise, or a mean over the units. "
                 "`ntk.register_rule` adds a rule for a layer, and `ntk.empirical` takes any model"
             )
-        return _HANDLERS[name](self, equation, inputs)
+        return _HANDLERS[primitive](self, equation, inputs)
 
     def _call(self, equation: core.JaxprEqn, inputs: list[Value]) -> Result:
         name, mark = equation.params.get("name"), mark_in(equation.params)
         if mark and (layer := self._registered.get(mark.name)):
             return read_registered(self, layer, mark, inputs[-1], result_shape(equation))
-        (body,) = (
-            equation.params[key] for key in ("jaxpr", "call_jaxpr") if key in equation.params
-        )
+        params = parameters_of(equation)
+        (body,) = (params[key] for key in ("jaxpr", "call_jaxpr") if key in params)
         results = self.run(body, inputs)
         # JAX's own name for it. Under another, dropout is refused as treating units unequally.
         if name == "_bernoulli" and (chance := number_of(inputs[1])) is not None:
@@ -151,7 +160,7 @@ class Reader(AbstractReader):
         self, equation: core.JaxprEqn, inputs: list[Value], parameter: Parameter
     ) -> Value | None:
         """A view of a parameter, or a multiple, or `None` for any other operation."""
-        name, shape = equation.primitive.name, result_shape(equation)
+        primitive, shape = equation.primitive, result_shape(equation)
         changed = functools.partial(
             dataclasses.replace,
             parameter,
@@ -161,12 +170,18 @@ class Reader(AbstractReader):
         )
         cells = viewed(equation, parameter.cells) if inputs[0] is parameter else None
         if cells is not None and np.may_share_memory(cells, parameter.source.cells):
-            return changed(cells=cells, is_trained=parameter.is_trained and name != "stop_gradient")
-        if name == "neg":
+            return changed(
+                cells=cells,
+                is_trained=parameter.is_trained and primitive is not primitives.stop_gradient_p,
+            )
+        if primitive is primitives.neg_p:
             return changed(factor=-parameter.factor, offset=-parameter.offset)
-        if name not in ("mul", "div", "add", "sub") or (
-            name == "div" and inputs[0] is not parameter
-        ):
+        if primitive not in (
+            primitives.mul_p,
+            primitives.div_p,
+            primitives.add_p,
+            primitives.sub_p,
+        ) or (primitive is primitives.div_p and inputs[0] is not parameter):
             return None
         is_first = inputs[0] is parameter
         other = inputs[is_first]
@@ -174,23 +189,23 @@ class Reader(AbstractReader):
             isinstance(other, Parameter)
             and other.is_trained
             and not parameter.is_trained
-            and name != "div"
+            and primitive is not primitives.div_p
         ):
             return self._of_parameter(equation, inputs, other)
         number, cells = number_of(other), np.broadcast_to(parameter.cells, shape)
         if number is None:
             is_first_layer = (
-                name == "mul"
+                primitive is primitives.mul_p
                 and parameter.is_trained
                 and not (isinstance(other, Parameter) and other.is_trained)
             )
             return times_plain(self, parameter, as_plain(other), shape) if is_first_layer else None
         factor, offset = {
-            "mul": (number, 0.0),
-            "div": (1 / number if number else np.nan, 0.0),
-            "add": (1.0, number),
-            "sub": (1.0, -number) if is_first else (-1.0, number),
-        }[name]
+            primitives.mul_p: (number, 0.0),
+            primitives.div_p: (1 / number if number else np.nan, 0.0),
+            primitives.add_p: (1.0, number),
+            primitives.sub_p: (1.0, -number) if is_first else (-1.0, number),
+        }[primitive]
         return changed(
             cells=cells, factor=factor * parameter.factor, offset=factor * parameter.offset + offset
         )

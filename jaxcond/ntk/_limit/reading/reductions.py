@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from ..graph.algebra import add, aligned, multiply, parts_of, per_part, require_units, scale
 from ..graph.plain import Average, NoRule, Plain, Unscaled, next_serial
@@ -157,4 +158,7 @@ def _readout(reader: AbstractReader, signal: Signal) -> Node | None:
     return scale(add(*terms), factor)
 
 
-HANDLERS: dict[str, Handler] = {"reduce_sum": _reduce_sum, "reduce_window_sum": _reduce_window}
+HANDLERS: dict[core.Primitive, Handler] = {
+    primitives.reduce_sum_p: _reduce_sum,
+    primitives.reduce_window_sum_p: _reduce_window,
+}
