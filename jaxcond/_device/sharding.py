@@ -1,10 +1,11 @@
 """Spreading work over this host's devices, with JAX's own sharding."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -64,3 +65,24 @@ def place(tree: Tree) -> Tree:
         ),
         tree,
     )
+
+
+def parked(tree: Tree) -> Tree:
+    """On the host if there are several devices, or the first would hold the arrays of every run."""
+    if device_count() == 1:
+        return tree
+    return jax.tree.map(lambda leaf: np.array(leaf) if _can_park(leaf) else leaf, tree)
+
+
+def _can_park(leaf: Any) -> bool:
+    """NumPy has neither keys nor weak types."""
+    return isinstance(leaf, jax.Array) and not _is_key(leaf) and not jax.typeof(leaf).weak_type
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def stacked(arrays: Sequence[Any]) -> Any:
+    """Along a new first axis, which `place` can split without one device ever holding all of it."""
+    return jnp.stack(arrays) if device_count() == 1 or _is_key(arrays[0]) else np.stack(arrays)

@@ -1,6 +1,6 @@
 """The one compiled optax loop."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._device.precision import Tree, full_products, is_floating
-from .._device.sharding import device_count, place
+from .._device.sharding import device_count, parked, place, stacked
 from .._jaxpr.compiling import LOOP_STEPS, filter_jit, repeated
 from .._jaxpr.convolution import for_loops
 from .optimizers import Optimizer, accepting_extras, blaming_optimizer
@@ -96,9 +97,14 @@ def _one_step(
     return advance()
 
 
-def _record_shapes(rule: Rule, optimizer: Optimizer, carry: Carry) -> PyTree[jax.ShapeDtypeStruct]:
+def traced_step(
+    rule: Rule, optimizer: Optimizer, carry: Carry
+) -> tuple[core.ClosedJaxpr, PyTree[jax.ShapeDtypeStruct]]:
+    """The program of one step, and the shapes of its record."""
     with full_products():
-        return eqx.filter_eval_shape(_one_step, rule, optimizer, carry, np.int32(0))[1]
+        trace = eqx.filter_make_jaxpr(_one_step)
+        program, (_, record), _ = trace(rule, optimizer, carry, np.zeros((), np.int32))
+    return program, record
 
 
 @filter_jit
@@ -136,7 +142,7 @@ def _advance(
         carry, record = _one_step(rule, optimizer, loop[0], index + first)
         return carry, jax.tree.map(lambda all_, one: all_.at[index].set(one), loop[1], record)
 
-    shapes = _record_shapes(rule, optimizer, carry)
+    shapes = traced_step(rule, optimizer, carry)[1]
     blank = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)
     # The number of updates is data, so one compilation serves every stretch of every run.
     return jax.lax.fori_loop(jnp.int32(0), updates, advance, (carry, blank))
@@ -189,19 +195,21 @@ def run_chunks(
 ) -> Iterator[Chunk]:
     """Takes `steps` updates, and yields the records of steps 0 to `steps`, `length` at a time."""
     carry = begin(optimizer, parameters, state)
-    record = jax.tree.leaves(_record_shapes(rule, optimizer, carry))
+    record = jax.tree.leaves(traced_step(rule, optimizer, carry)[1])
     length = length or stretch_length(sum(leaf.size * leaf.dtype.itemsize for leaf in record))
     for stretch in stretches(steps, length):
         carry, records = take_stretch(rule, optimizer, carry, stretch)
         yield Chunk(stretch.steps, records, carry.parameters)
 
 
-def side_by_side(runs: Sequence[Tree]) -> Tree:
+def side_by_side(runs: Iterable[Tree], count: int) -> Tree:
     """Several runs of the same shapes as one batch over all devices. One alone stays as it is."""
-    if len(runs) == 1:
-        return runs[0]
+    if count == 1:
+        return next(iter(runs))
+    # A generator's runs leave the first device one by one, as they are made.
+    runs = [parked(run) for run in runs]
     return place(
-        jax.tree.map(lambda *each: jnp.stack(each) if eqx.is_array(each[0]) else each[0], *runs)
+        jax.tree.map(lambda *each: stacked(each) if eqx.is_array(each[0]) else each[0], *runs)
     )
 
 

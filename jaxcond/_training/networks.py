@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from .._device.sharding import parked
 from .._errors import InputError
 from .._jaxpr.compiling import jit
 from .._network.room import require_model_room
@@ -31,7 +32,8 @@ class Networks:
     def task(self, width: int, seed: int) -> Task:
         """It does not depend on which other widths and seeds are run."""
         model_key, batch_key = _keys(self.key, np.uint32(width), np.uint32(seed))
-        return Task.of(self.make_model(width, model_key), self.x, self.y, self.options, batch_key)
+        model = self.make_model(width, model_key)
+        return parked(Task.of(model, self.x, self.y, self.options, batch_key))
 
     def require_room(self, width: int) -> None:
         """Refuses a network that is too large before it is built."""

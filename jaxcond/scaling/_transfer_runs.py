@@ -185,8 +185,8 @@ class RateGrid(AbstractExperiment[RateCurve]):
 
     def _train(self, tasks: list[Task], size: int, optimizer: Optimizer) -> list[float]:
         padded = tasks + tasks[-1:] * (size - len(tasks))
-        rule = side_by_side([_Rule(task) for task in padded])
-        carry = side_by_side([begin(optimizer, task.network.parameters) for task in padded])
+        rule = side_by_side(map(_Rule, padded), size)
+        carry = side_by_side((begin(optimizer, task.network.parameters) for task in padded), size)
         has_overflowed = np.zeros(size, bool)
         for stretch in stretches(self.steps, stretch_length(8 * size)):
             # The last loss is taken below, on all examples.

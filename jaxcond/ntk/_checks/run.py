@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend import core
 from jaxtyping import Float, PyTree
 
 from ..._device.precision import coarsest_dtype, epsilon
-from ..._training.loop import begin, one_of_runs, side_by_side, take_stretch
+from ..._training.loop import begin, one_of_runs, side_by_side, take_stretch, traced_step
+from ..._training.optimizers import Optimizer
 from ..._training.supervised import SupervisedRule, stretches_for
 from ..._training.train import Progress
 from .._dynamics.linear_part import LinearPart, Watched
@@ -29,6 +31,19 @@ def is_nonlinear(run: CheckDetails) -> bool:
     return run.nonlinearity > linearity_threshold(run.dtype)
 
 
+def _watched(plan: Plan) -> Optimizer:
+    if plan.response is not None and isinstance(plan.linear, LinearPart):
+        return Watched(plan.optimizer, plan.linear)
+    return plan.optimizer
+
+
+def step_of(problem: Problem, plan: Plan) -> core.Jaxpr:
+    """One step of the real run, as a program."""
+    optimizer, task = _watched(plan), problem.task
+    carry = begin(optimizer, task.network.parameters)
+    return traced_step(SupervisedRule(task), optimizer, carry)[0].jaxpr
+
+
 def run_together(
     problems: Sequence[Problem], plan: Plan, progress: Progress | None = None, size: int = 1
 ) -> Iterator[CheckDetails]:
@@ -36,13 +51,11 @@ def run_together(
 
     The batch is padded to `size`, so that it compiles only once.
     """
-    optimizer = plan.optimizer
-    if plan.response is not None and isinstance(plan.linear, LinearPart):
-        optimizer = Watched(optimizer, plan.linear)
+    optimizer = _watched(plan)
     followers = [Follower(problem, plan) for problem in problems]
     tasks = [each.task for each in (*problems, *[problems[-1]] * (size - len(problems)))]
     rule, carry = side_by_side(
-        [(SupervisedRule(task), begin(optimizer, task.network.parameters)) for task in tasks]
+        ((SupervisedRule(task), begin(optimizer, task.network.parameters)) for task in tasks), size
     )
     is_fixed = plan.loss_scale is not None or plan.response is None
     trackers = [SharpnessTracker(each.task, each.start, is_fixed) for each in problems]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from ..._device.sharding import parked
 from ..._network.batched import pushed
 from ..._network.task import Task
 from ..._training.loop import Carry, Step, Stretch, begin, take_stretch
@@ -61,11 +62,11 @@ class LinearizedNetwork(AbstractPredictor):
         self.modes, self.rule, self.optimizer = None, _LinearizedRule(task), plan.optimizer
 
     def start(self) -> Carry:
-        return begin(self.optimizer, self.rule.task.network.parameters)
+        return parked(begin(self.optimizer, self.rule.task.network.parameters))
 
     def step(self, state: Carry, stretch: Stretch) -> tuple[Carry, Movement]:
         state, movement = take_stretch(self.rule, self.optimizer, state, stretch)
-        return state, movement.astype(np.float64)
+        return parked(state), movement.astype(np.float64)
 
     def destination(self, state: Carry) -> Destination:
         return Destination(parameters=state.parameters)
