@@ -144,10 +144,13 @@ def _parse(body: Grid, notation: Notation) -> list[np.ndarray]:
     import pandas
 
     data = "\n".join(body.records).encode()
+    # Before 3.1, pandas gets the last digit wrong unless asked. Since then it deprecates asking.
+    version = tuple(map(int, pandas.__version__.split(".")[:2]))
+    exactly: dict[str, Any] = {"float_precision": "round_trip"} if version < (3, 1) else {}
 
     def read(**options: Any) -> "pandas.DataFrame":
         options |= {"sep": JOINT, "header": None, "quoting": csv.QUOTE_NONE, "na_filter": False}
-        return pandas.read_csv(io.BytesIO(data), **options)
+        return pandas.read_csv(io.BytesIO(data), **options, **exactly)
 
     # Where the mark is in doubt, one that never occurs leaves all but whole numbers as text.
     mark = "." if notation.has_point else "," if notation.marks == [","] else "\x02"
