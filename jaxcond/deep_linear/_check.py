@@ -7,6 +7,7 @@ from jaxtyping import ArrayLike, Float
 from .._device.precision import coarsest_dtype, epsilon, float64_scope, on_device, to_float64
 from .._errors import InputError
 from .._input.validation import count, positive, real_array
+from .._jaxpr.compiling import repeated
 from .._training.train import Progress
 from ..report import Condition, Report, Verdict
 from ._data import Statistics, require_sizes
@@ -37,6 +38,7 @@ _ASSUMPTIONS = {
 }
 
 
+@repeated()
 def check(
     model: DeepLinear,
     x: Float[ArrayLike, "examples inputs"],

@@ -5,14 +5,14 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._device.precision import AnyArray
 from .._jaxpr.compiling import filter_jit
 from .._training.loop import Step
 from ._model import DeepLinear
-
-_SOLVER_STEPS_PER_TIME = 16
+from ._solver import integrate
 
 
 @final
@@ -45,14 +45,6 @@ class Dynamics(eqx.Module):
         )
 
 
-def _field(t: Array, model: DeepLinear, dynamics: Dynamics) -> DeepLinear:
-    return jax.tree.map(jnp.negative, dynamics.gradient(model))
-
-
-def _strengths(t: Array, model: DeepLinear, dynamics: Dynamics) -> Array:
-    return dynamics.measure(model)[0]
-
-
 @filter_jit
 def flow(
     dynamics: Dynamics,
@@ -64,26 +56,12 @@ def flow(
 
     `smallest` is the size of weight that must still be followed accurately.
     """
-    import diffrax
-
-    solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(_field),  # pyright: ignore[reportArgumentType]
-        diffrax.Tsit5(),
-        t0=0.0,
-        t1=times[-1],
-        dt0=times[1],
-        y0=model,
-        args=dynamics,
-        saveat=diffrax.SaveAt(
-            subs=[
-                diffrax.SubSaveAt(t1=True),
-                diffrax.SubSaveAt(ts=jnp.asarray(times), fn=_strengths),
-            ]
-        ),
-        stepsize_controller=diffrax.PIDController(rtol=1e-8, atol=1e-8 * smallest),  # pyright: ignore[reportArgumentType]
-        adjoint=diffrax.ForwardMode(),
-        max_steps=_SOLVER_STEPS_PER_TIME * len(times),
-        throw=False,
+    start, as_model = ravel_pytree(model)
+    last, strengths = integrate(
+        lambda point: -ravel_pytree(dynamics.gradient(as_model(point)))[0],
+        lambda point: dynamics.measure(as_model(point))[0],
+        start,
+        jnp.asarray(times),
+        jnp.asarray(smallest),
     )
-    last, strengths = solution.ys  # pyright: ignore[reportGeneralTypeIssues]
-    return jax.tree.map(lambda leaf: leaf[0], last), strengths
+    return as_model(last), strengths

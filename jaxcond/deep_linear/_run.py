@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._device.precision import coarsest_dtype, float64_scope, on_device, to_float64
+from .._jaxpr.compiling import LOOP_STEPS, repeated
 from .._training.loop import run_chunks
 from .._training.optimizers import PlainDescent
 from .._training.train import Progress, Recorder, log_spaced
@@ -16,6 +17,8 @@ from ._start import Start
 
 _CHUNK_STEPS, _CHUNK_NUMBERS = 2048, 2**18
 _EVEN_STEPS = 200
+# About so many steps of descent pass for each one of the flow's solver.
+_STEPS_PER_SOLVER_STEP = 16
 
 
 def run(
@@ -36,9 +39,10 @@ def run(
     for chunk in run_chunks(real, model, descent, steps, length=length):
         (modes, coupling), size = to_float64(chunk.records), len(chunk.steps)
         times = schedule.times(chunk.steps[0] + np.arange(length + 1))
-        with float64_scope():
+        with float64_scope(), repeated(steps // length + 1):
             curves = np.asarray(s_curve(times[:, None], values, start.strengths, layers=layers))
-            flowing, flowed = to_float64(flow(precise, flowing, times - times[0], smallest))
+            with repeated(1 / (_STEPS_PER_SOLVER_STEP * LOOP_STEPS)):
+                flowing, flowed = to_float64(flow(precise, flowing, times - times[0], smallest))
         curves, flowed = curves[:size], flowed[:size]
         with np.errstate(all="ignore"):
             scales = np.maximum(values[None], np.abs(curves))
