@@ -33,7 +33,7 @@ _AXIOMS = (
 )
 _CAUSES = ("independence", "double_cancellation", "additive")
 report_of = functools.partial(
-    Report.of, topic="conjoint", dtype=np.float64, causes=_CAUSES, notes=[_AXIOMS]
+    Report.of, topic="conjoint", dtype=np.float64, on_host=True, causes=_CAUSES, notes=[_AXIOMS]
 )
 
 

@@ -6,7 +6,7 @@ from typing import final
 
 import numpy as np
 from jaxtyping import Float
-from scipy import stats
+from scipy import special
 
 from .._stats.steps import scale_step
 
@@ -52,7 +52,7 @@ class Differences:
         """
         tail = level / math.comb(len(self.rise), 2)
         freedoms, which = np.unique(np.maximum(self.sizes - 1, 1), return_inverse=True)
-        errors = stats.t.isf(tail, freedoms)[which].reshape(self.sizes.shape)
+        errors = -special.stdtrit(freedoms, tail)[which].reshape(self.sizes.shape)
         unseen = self.step * -math.log(tail) / self.sizes
         margins = np.maximum(errors * np.sqrt(self.variance), unseen) + self.rounding
         margins[self.sizes < 2] = np.inf

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from scipy import optimize
 
 from .._device.precision import epsilon
 from .._errors import InputError
@@ -106,6 +107,7 @@ def minkowski(
         },
         details=details,
         dtype=np.float64,
+        on_host=True,
         causes=("decomposable", "differences_only"),
     )
 
@@ -177,8 +179,6 @@ def _worst_part(
 
 
 def _fit_weights(ranks: Ranks, differences: np.ndarray, order: float) -> Float[np.ndarray, " axes"]:
-    from scipy import optimize
-
     kept = sample(len(ranks), _SEARCHED_PAIRS)
     ranks, differences = _ranks(ranks[kept], 0), differences[kept]
 

@@ -12,7 +12,9 @@ from ._order import Certificate, Order, PairwiseOrder, level_matrix
 
 # Sums of two whole numbers below this are exact in float64.
 _LARGEST_SCALE = 2**52
-_SOLVED, _UNBOUNDED = 0, 3
+_SOLVED, _INFEASIBLE = 0, 2
+# Small programs are solved several at once, since a call costs more than their solution.
+_UNKNOWNS_AT_ONCE = 600
 
 
 @final
@@ -76,24 +78,10 @@ class Program:
         unit = (top[:, : self.levels] @ scales).item()
         if unit == 0:
             return ends
-        # In this unit a typical gap is about 1, far above the solver's tolerance.
-        size = len(self.strict)
-        gaps = self._gaps(self.strict) @ directions
-        constraints = {"A_ub": -gaps, "b_ub": np.zeros(size), "A_eq": top @ directions}
-        for level in np.flatnonzero(~fixed):
-            for side, sign in enumerate((1, -1)):
-                result = optimize.linprog(
-                    sign * directions[[level]].toarray()[0],
-                    **constraints,
-                    b_eq=[size],
-                    bounds=(None, None),
-                    # Presolving cannot tell an unbounded program from an infeasible one.
-                    options={"presolve": False},
-                )
-                if result.status == _SOLVED:
-                    ends[level, side] = sign * result.fun * unit / size + 0.0
-                elif result.status != _UNBOUNDED:
-                    ends[level, side] = np.nan
+        wanted = directions.toarray()[np.flatnonzero(~fixed)]
+        rows = sparse.vstack([self._gaps(self.strict), top]) @ directions
+        lowest = _minima(sparse.csc_array(rows.T), np.vstack([wanted, -wanted]))
+        ends[~fixed] = lowest.reshape(2, -1).T * [[unit, -unit]] + 0.0
         return np.c_[np.minimum(ends[:, 0], scales), np.maximum(ends[:, 1], scales)]
 
     def certificate(self) -> Certificate | None:
@@ -118,6 +106,30 @@ class Program:
         divisor, cells = math.gcd(*joined.values()), [(r, c) for r, c in self.order.cells.tolist()]
         found = [(cells[a], cells[b], w // divisor) for (a, b), w in sorted(joined.items())]
         return found if self.order.is_refuted_by(found) else None
+
+
+def _minima(rows: Any, costs: Float[np.ndarray, "costs size"]) -> Float[np.ndarray, " costs"]:
+    """Each cost's least value where all `rows`, given as columns, are at least 0 and the last is 1.
+
+    It solves the duals, which have far fewer constraints. NaN is a program that did not finish.
+    """
+    copies, unknowns = len(costs), rows.shape[1]
+    if copies == 1 or copies * unknowns <= _UNKNOWNS_AT_ONCE:
+        is_last = np.tile(np.arange(unknowns) == unknowns - 1, copies)
+        matrix = rows if copies == 1 else sparse.kron(sparse.eye_array(copies), rows, format="csc")
+        # In this unit a typical gap is about 1, far above the solver's tolerance.
+        result = optimize.milp(
+            -1.0 * unknowns * is_last,
+            constraints=optimize.LinearConstraint(matrix, costs.ravel(), costs.ravel()),
+            bounds=optimize.Bounds(np.where(is_last, -np.inf, 0)),
+            # Presolving cannot tell an unbounded program from an infeasible one.
+            options={"presolve": False},
+        )
+        if result.status == _SOLVED:
+            return result.x[is_last]
+        if copies == 1:
+            return np.array([-np.inf if result.status == _INFEASIBLE else np.nan])
+    return np.concatenate([_minima(rows, half) for half in np.array_split(costs, 2)])
 
 
 def _links(order: Order | PairwiseOrder) -> tuple[np.ndarray, np.ndarray, int]:

@@ -110,6 +110,7 @@ def check_trials(
         conditions={"additive": condition},
         details=details,
         dtype=np.float64,
+        on_host=True,
     )
 
 

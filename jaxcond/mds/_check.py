@@ -145,6 +145,7 @@ def _check(given: Distances, dimensions: int, tolerance: float, correction: str 
         conditions=conditions,
         details=_details(given, distances.constant, spectrum, coordinates, triple, overall),
         dtype=given.dtype,
+        on_host=True,
         causes=("precision", "metric", "euclidean", "small_correction", "enough_dimensions"),
         notes=notes,
     )

@@ -1,6 +1,7 @@
 """What the distances must be like for a map to reproduce them."""
 
 import numpy as np
+from scipy.spatial.distance import cdist, pdist, squareform
 
 from .._device.precision import epsilon
 from .._input.dissimilarities import tiles
@@ -34,8 +35,6 @@ def metric(
     distances: Distances, misfits: np.ndarray, is_euclidean: bool
 ) -> tuple[Condition, Triple | None]:
     """Also (i, j, k) with d[i, k] > d[i, j] + d[j, k]. `misfits` ranks the points to try."""
-    from scipy.spatial.distance import cdist, pdist, squareform
-
     points, name = len(distances), distances.name
     size = max(float(distances.lengths(rows).max()) for rows in tiles(points))
     rounding = max(4 * epsilon(distances.dtype), 1e-7) * size

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.spatial.distance import cdist
 
 from .._device.precision import epsilon
 from .._input.dissimilarities import place_of, tight_groups, tiles
@@ -32,8 +33,6 @@ class Part(NamedTuple):
 
 
 def mapped(coordinates: Float[np.ndarray, "points axes"]) -> Rows:
-    from scipy.spatial.distance import cdist
-
     if coordinates.shape[1] <= _FEW_AXES:
         return lambda rows: cdist(coordinates[rows], coordinates)
     norms = np.sum(coordinates**2, axis=1)

@@ -6,9 +6,10 @@ from typing import final
 
 import numpy as np
 from jaxtyping import Float
-from scipy import linalg, stats
+from scipy import linalg, special
 
 from .._input.dissimilarities import Square
+from .._stats.estimate import student_quantile
 from .._stats.steps import scale_step
 from ._gram import centre_in_place
 
@@ -103,7 +104,7 @@ def _test_held_out(
     scatter = np.tensordot(testing.values, gradient, 2).var(ddof=1)
     # On a coarse scale a few subjects can agree by chance, so rounding is the least scatter.
     error = math.sqrt(max(scatter, 2 * np.sum(gradient**2) * step**2 / 12) / subjects)
-    p_value = float(stats.t.cdf((estimate + rounding) / error, subjects - 1)) if error else 1.0
+    p_value = float(special.stdtr(subjects - 1, (estimate + rounding) / error)) if error else 1.0
     return p_value, estimate, error
 
 
@@ -123,6 +124,6 @@ def _lower_bound(average: Average, lowest: float, step: float, level: float) -> 
         squared_deviations += deviation @ deviation
     scatter = -min(_lowest(-squared_deviations)[0], 0) / (subjects - 1)
     scatter = max(scatter, (slopes.max() * step) ** 2 / 24)
-    margin = stats.t.isf(level, subjects - 1) / math.sqrt(subjects)
+    margin = student_quantile(level, subjects - 1) / math.sqrt(subjects)
     stretch = margin * np.std(units, ddof=1)
     return float(lowest * (1 + stretch) - margin * math.sqrt(scatter)) if stretch < 1 else -math.inf

@@ -118,6 +118,7 @@ def check_subjects(
         conditions={"euclidean": euclidean},
         details=details,
         dtype=subjects[0].dtype,
+        on_host=True,
         notes=notes,
     )
 

@@ -11,7 +11,7 @@ from scipy import linalg
 from .._device.precision import AnyArray, epsilon, float64_scope, full_products, to_float64
 from .._errors import InputError
 from .._input.validation import positive
-from .._jaxpr.compiling import filter_jit
+from .._jaxpr.compiling import filter_jit, repeated
 from ..report import Condition, Report
 from ._linear_range import Scope, departures, linear_range
 from ._results import CheckDetails
@@ -26,6 +26,7 @@ from ._sensitivity import (
 from ._transform import Transform
 
 
+@repeated()
 def check(
     response: Response,
     weights: Weights,

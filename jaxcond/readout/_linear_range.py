@@ -1,10 +1,12 @@
 """How far a stimulus can move before wᵀJδ stops describing the readout."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -41,12 +43,13 @@ def departures(
 
 @filter_jit
 def _changes(response: Response, weights: AnyArray, stimulus: AnyArray, steps: AnyArray) -> Array:
-    def change(step: Array) -> Array:
-        return (
-            respond(response, step + stimulus) - respond(response, 0 * step + stimulus)
-        ) @ weights
+    def changes(steps: Array) -> Array:
+        # The stimulus itself is in the same batch, so that it is rounded as the others are.
+        points = jnp.pad(steps, ((1, 0), (0, 0))) + stimulus[None]
+        responses = jax.vmap(functools.partial(respond, response))(points)
+        return (responses[1:] - responses[:1]) @ weights
 
-    return jax.lax.map(jax.vmap(change), steps)
+    return jax.lax.map(changes, steps)
 
 
 def linear_range(radii: np.ndarray, gaps: np.ndarray, allowance: float) -> float:

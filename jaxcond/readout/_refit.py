@@ -87,5 +87,6 @@ def check_refit(
         },
         details=details,
         dtype=change.dtype,
+        on_host=True,
         causes=("invertible",),
     )

@@ -15,13 +15,16 @@ def _versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in names}
 
 
-def describe_environment(dtype: Any) -> dict[str, str]:
-    """`dtype` is that of the real computation; formulas are always in float64."""
+def describe_environment(dtype: Any, on_host: bool = False) -> dict[str, str]:
+    """`dtype` is that of the real computation; formulas are always in float64.
+
+    A check that runs `on_host` does not start JAX's devices just to name one.
+    """
     return {
         "jaxcond": __version__,
         **_versions(),
         "python": platform.python_version(),
-        "device": current_device().device_kind,
+        "device": "cpu" if on_host else current_device().device_kind,
         "dtype": np.dtype(dtype).name,
         "matmul_precision": MATMUL_PRECISION,
     }

@@ -67,6 +67,7 @@ class Report:
         causes: Sequence[str] = (),
         notes: Iterable[str] = (),
         compared: str = "",
+        on_host: bool = False,
     ) -> "Report":
         """For checks. `causes` lists, in order, the conditions whose failure explains others'."""
         if verdict == "holds" and (error is None or not math.isfinite(error)):
@@ -86,7 +87,7 @@ class Report:
             conditions=dict(conditions),
             failed=tuple(failed) or (("unexplained",) if verdict == "breaks" else ()),
             details=details,
-            environment=describe_environment(dtype),
+            environment=describe_environment(dtype, on_host),
             tables=tuple(details.tables()),
             notes=tuple(notes),
             compared=compared,
