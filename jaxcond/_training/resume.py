@@ -64,7 +64,21 @@ def run_shared(
     progress: Progress | None,
 ) -> dict[Place, Result]:
     """Every host gets all results. They are those of a fresh run, or the directory is refused."""
+    try:
+        return _run_share(archive, places, hosts, directory, hosts.watching(progress))
+    except BaseException:
+        # The others would wait for this one's results.
+        hosts.leave()
+        raise
 
+
+def _run_share(
+    archive: AbstractArchive[Result],
+    places: Sequence[Place],
+    hosts: Hosts,
+    directory: Directory | None,
+    progress: Progress | None,
+) -> dict[Place, Result]:
     def shared(own: dict[Place, Result]) -> dict[Place, Result]:
         if hosts.count == 1:
             return own
