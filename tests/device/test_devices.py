@@ -120,3 +120,30 @@ def test_the_chosen_device_decides_the_tiles_and_where_formulas_run(monkeypatch)
     for scope in (jax.default_device(cpu), jax.default_device("cpu"), precision.float64_scope()):
         with scope:
             assert choice() == (cpu, "small") and precision.device_has_float64()
+
+
+@pytest.mark.slow
+def test_the_first_device_holds_no_more_seeds_than_the_others():
+    run_on_four_devices("""
+import collections
+from jaxcond import scaling
+def deep(width, key):
+    return nn.MLP(4, 1, width, 2, activation="erf", key=key)
+peaks = collections.Counter()
+def watch(*_):
+    shards = [s for a in jax.live_arrays() if a.size >= 200**2 for s in a.addressable_shards]
+    held = collections.Counter()
+    for shard in {s.data.unsafe_buffer_pointer(): s for s in shards}.values():
+        held[shard.device.id] += shard.data.nbytes
+    peaks.update(held - peaks)
+ntk.sweep(deep, x, y, widths=[200], seeds=4, steps=3, optimizer=optax.adam(1e-3), progress=watch)
+# The weights and Adam's two moments, at the least.
+assert 12 * 200**2 <= peaks[0] <= 1.5 * peaks[1], peaks
+
+def exponents():
+    found = scaling.check(deep, x, y, widths=[8, 16, 32], seeds=2, optimizer=optax.sgd(0.01))
+    return [exponent.value for exponent in found.details.exponents.values()]
+everywhere = exponents()
+with jax.default_device(jax.devices()[0]):
+    np.testing.assert_allclose(everywhere, exponents(), atol=1e-4)
+""")
