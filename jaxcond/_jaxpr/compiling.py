@@ -62,6 +62,17 @@ def repeated(times: float = 1) -> Iterator[None]:
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit`, with the effort that `repeated` calls for."""
+    choose = chooser(function, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return choose(*args, **kwargs)(*args, **kwargs)
+
+    return call
+
+
+def chooser(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """From some arguments to the `jax.jit` that suits them, for callers who weigh only once."""
     # All share one trace.
     compiled = {
         most: jax.jit(function, compiler_options=effort, **options)
@@ -69,15 +80,14 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     }
     optimized = compiled[math.inf]
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def choose(*args: Any, **kwargs: Any) -> Any:
         calls = _calls.get()
         if calls is None or not _may_choose():
-            return optimized(*args, **kwargs)
+            return optimized
         work = calls * _work(optimized.trace(*args, **kwargs).jaxpr.jaxpr)
-        return compiled[min(most for most in compiled if work <= most)](*args, **kwargs)
+        return compiled[min(most for most in compiled if work <= most)]
 
-    return call
+    return choose
 
 
 def filter_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -12,7 +12,6 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PyTree
 
-from .._jaxpr.compiling import filter_jit
 from .._jaxpr.walks import parameters_of
 from .._network.task import Task
 from .loop import Rule, take_step
@@ -40,7 +39,8 @@ def fingerprint(task: Task, optimizer: Optimizer | None, extra: Any = None) -> s
     return digest.hexdigest()
 
 
-@filter_jit
+# Equinox's own `jit`, since its traces are what the stored fingerprints digest.
+@eqx.filter_jit
 def _first_step(rule: Rule, optimizer: Optimizer, parameters: PyTree, number: Any) -> PyTree:
     with blaming_optimizer():
         state = jax.tree.map(jnp.asarray, optimizer.init(parameters))

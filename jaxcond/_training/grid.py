@@ -1,6 +1,7 @@
 """Running an experiment at many widths and seeds, over this host's devices and other hosts."""
 
 import abc
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,11 +13,14 @@ from .._device.tiles import by_device, even_size
 from .._input.validation import count, sorted_counts
 from .._network.task import Task
 from .networks import Place
+from .overlap import Job, in_order, may_use_threads
 from .train import Progress
 
 Result = TypeVar("Result")
 
 _MOST_SEEDS = 10_000
+# At one width, for `repeated`. The true number would make a run's rounding depend on the others.
+USUAL_RUNS = 8
 
 
 class AbstractExperiment(abc.ABC, Generic[Result]):
@@ -35,6 +39,12 @@ class AbstractExperiment(abc.ABC, Generic[Result]):
     ) -> Iterable[Result]:
         """One result for each seed in `tasks`. They are alike, and train as a batch of `size`."""
 
+    def detached(
+        self, width: int, tasks: Mapping[int, Task]
+    ) -> Callable[[Progress | None], Iterable[Result]] | None:
+        """`run` for one task, as work that another thread can do, or `None` if it cannot."""
+        return None
+
 
 def checked_grid(widths: Iterable[int], seeds: int) -> tuple[list[int], int]:
     return sorted_counts("widths", widths), count("seeds", seeds, most=_MOST_SEEDS)
@@ -52,15 +62,30 @@ def run_places(
     before_width: Callable[[int], None] = lambda width: None,
 ) -> Iterator[tuple[Place, Task, Result]]:
     """Yields each result as soon as it is made."""
-    done = 0
-    for width, found in itertools.groupby(places, key=lambda place: place[0]):
-        before_width(width)
-        for tasks, size in _batches(experiment, width, [seed for _, seed in found]):
-            relay = part_of(progress, done, len(places), len(tasks))
-            results = experiment.run(width, tasks, size, relay)
-            for (seed, task), result in zip(tasks.items(), results, strict=True):
-                yield (width, seed), task, result
-            done += len(tasks)
+
+    def jobs() -> Iterator[Job[list[tuple[Place, Task, Result]]]]:
+        done, has_threads = 0, may_use_threads()
+        for width, found in itertools.groupby(places, key=lambda place: place[0]):
+            before_width(width)
+            for tasks, size in _batches(experiment, width, [seed for _, seed in found]):
+                detached = experiment.detached(width, tasks) if has_threads else None
+                run = detached or functools.partial(experiment.run, width, tasks, size)
+                relay = part_of(progress, done, len(places), len(tasks))
+                yield Job(functools.partial(_placed, width, tasks, run), relay, bool(detached))
+                done += len(tasks)
+
+    for results in in_order(jobs()):
+        yield from results
+
+
+def _placed(
+    width: int,
+    tasks: Mapping[int, Task],
+    run: Callable[[Progress | None], Iterable[Result]],
+    progress: Progress | None,
+) -> list[tuple[Place, Task, Result]]:
+    made = zip(tasks.items(), run(progress), strict=True)
+    return [((width, seed), task, result) for (seed, task), result in made]
 
 
 def _batches(

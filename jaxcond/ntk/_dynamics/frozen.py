@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 from ..._device.precision import AnyArray, float64_scope, to_numpy
 from ..._device.tiles import by_device
 from ..._errors import InputError
-from ..._jaxpr.compiling import filter_jit, jit
+from ..._jaxpr.compiling import filter_jit, jit, repeated
 from .krylov import Krylov, Vector, Weighting
 from .operators import AbstractOperator, DenseOperator
 from .spectrum import Modes, Spectrum
 
 _ACCURACY = 1e-7
+_USUAL_PRODUCTS = 100
 _NOT_FINITE = "The kernel is not finite: the model's gradient is NaN or infinite on some example."
 
 
@@ -56,7 +57,7 @@ class FrozenKernel:
             matrix = np.asarray(self.operator.matrix)
             with np.errstate(all="ignore"):
                 return np.ravel(matrix @ dual.reshape(matrix.shape[1], -1))
-        with float64_scope():
+        with float64_scope(), repeated(_USUAL_PRODUCTS):
             product = np.asarray(_apply(self.operator, dual))
         if not np.isfinite(product).all():
             raise InputError(_NOT_FINITE)

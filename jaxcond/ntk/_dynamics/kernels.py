@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ..._device.precision import float64_scope, to_numpy
+from ..._jaxpr.compiling import repeated
 from ..._network.batched import Batched
 from ..._network.network import Network
 from ..._network.start import Start
@@ -64,9 +65,15 @@ class NetworkKernels:
         return self.own.sample / self.limit.sample if self.limit and self.limit.sample > 0 else None
 
 
+# Once at each end of a run, and wherever its sharpness is watched.
+@repeated(14)
+def _precise_kernel(start: Start, network: Network, *inputs: Any) -> np.ndarray:
+    return start.precisely(kernel_of, network, *inputs)
+
+
 def own_kernel(task: Task, start: Start) -> FrozenKernel:
     if _fits_densely(task, start.f0[0].size):
-        return _dense(task, start, functools.partial(start.precisely, kernel_of, task.network))
+        return _dense(task, start, functools.partial(_precise_kernel, start, task.network))
     batched = start.precisely.convert(Batched(task.network, task.all_inputs()))
     return FrozenKernel(NetworkOperator(batched), start.f0.size)
 
@@ -110,7 +117,7 @@ def kernel_matrix(task: Task, kernel: Callable[..., Any]) -> np.ndarray:
 
 def training_kernel(task: Task, start: Start, network: Network) -> np.ndarray:
     """That of another `network` on the training inputs, by the program that `own_kernel` used."""
-    kernel = functools.partial(start.precisely, kernel_of, network)
+    kernel = functools.partial(_precise_kernel, start, network)
     return kernel_matrix(task, kernel)[: start.f0.size] if _is_joint(task) else kernel(task.x)
 
 

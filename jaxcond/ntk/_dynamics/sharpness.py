@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..._device.precision import AnyArray, float64_scope, full_products, working_dtype
-from ..._jaxpr.compiling import filter_jit
+from ..._jaxpr.compiling import LOOP_STEPS, filter_jit, repeated
 from ..._network.batched import Batched
 from ..._network.network import Network
 from ..._network.objective import Objective
@@ -76,7 +76,7 @@ class SharpnessTracker:
             operator, effort = NetworkOperator(Batched(network, x)), _ON_NETWORK
         f, values = outputs[: f0.size].reshape(f0.shape).astype(self._dtype), []
         for index, objective in enumerate(self._objectives):
-            with full_products():
+            with full_products(), repeated(_WATCHED_STEPS * effort[0] / LOOP_STEPS):
                 found = _largest(operator, objective, f, self._vectors[index], np.int32(0), *effort)
             values.append(float(found[0]))
             if 0 < values[-1] < math.inf:
@@ -90,7 +90,8 @@ class SharpnessTracker:
         weights = sum(leaf.size for leaf in jax.tree.leaves(network.parameters))
         is_large = weights * self._start.f0.size > _WORTH_A_PROGRAM
         if is_large and input_dtype(network) == self._dtype:
-            return kernel_of(network, self._task.x)
+            with repeated(_WATCHED_STEPS):
+                return kernel_of(network, self._task.x)
         with np.errstate(over="ignore"):
             return training_kernel(self._task, self._start, network).astype(self._dtype)
 

@@ -10,7 +10,7 @@ from ..._errors import InputError
 from ..._input.validation import key_or_default, positive, sorted_counts, sorted_positives
 from ..._jaxpr.compiling import repeated
 from ..._network.task import TaskOptions
-from ..._training.grid import checked_grid, part_of, places_of, run_places
+from ..._training.grid import USUAL_RUNS, checked_grid, part_of, places_of, run_places
 from ..._training.networks import MakeModel, Networks
 from ..._training.optimizers import Optimizer, PlainDescent
 from ..._training.train import Progress
@@ -28,7 +28,7 @@ _SCALES = (0.03, 0.1, 0.3, 1, 3, 10, 30)
 _DEPTHS = (1, 2, 4, 8)
 
 
-@repeated()
+@repeated(USUAL_RUNS)
 def map_learning_rate(
     make_model: MakeModel,
     x: Any,
@@ -56,7 +56,7 @@ def map_learning_rate(
     return layout.report("learning rate", values, layout.rows(problems, trainings))
 
 
-@repeated()
+@repeated(USUAL_RUNS)
 def map_depth(
     make_model: Callable[[int, int, PRNGKeyArray], PyTree],
     x: Any,
@@ -79,7 +79,7 @@ def map_depth(
     return layout.report("depth", values, rows)
 
 
-@repeated()
+@repeated(USUAL_RUNS)
 def map_scale(
     make_model: MakeModel,
     x: Any,

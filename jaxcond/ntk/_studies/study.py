@@ -5,17 +5,19 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
+from ..._device.memory import device_bytes
 from ..._errors import InputError
 from ..._network.room import data_bytes, model_bytes
 from ..._network.task import Task
 from ..._training.grid import AbstractExperiment, part_of
 from ..._training.networks import Networks, Place
 from ..._training.optimizers import PlainDescent, at_width
+from ..._training.overlap import THREADS, may_run_beside_another
 from ..._training.train import Progress
 from .._checks.length import run_length
 from .._checks.problem import Problem
 from .._checks.results import CheckDetails
-from .._checks.run import is_nonlinear, run_together
+from .._checks.run import is_nonlinear, run_together, step_of
 from .._dynamics.kernels import DENSE_ROWS
 from .._dynamics.plan import Plan
 from .._dynamics.sampled import Sampler, Sampling
@@ -26,6 +28,9 @@ from .._predictors.references import choose_reference, lacks_formula
 Runs = dict[int, list[CheckDetails]]
 # The runs of each network, by the way that it was trained.
 Results = Mapping[Place, list[CheckDetails]]
+
+# The training of some networks whose kernels are known.
+Prepared = Callable[[Progress | None], list[list[CheckDetails]]]
 
 
 @final
@@ -112,6 +117,7 @@ class Study(AbstractExperiment[list[CheckDetails]]):
     def __init__(self, problems: Problems, trainings: Sequence[Training]):
         self.problems, self.trainings = problems, trainings
         self.plans = functools.lru_cache(1)(self._plans)
+        self._may_overlap = functools.cache(self._is_light)
 
     def _plans(self, width: int) -> list[Plan]:
         """All seeds take the default learning rate from the first."""
@@ -141,15 +147,35 @@ class Study(AbstractExperiment[list[CheckDetails]]):
     def run(
         self, width: int, tasks: Mapping[int, Task], size: int, progress: Progress | None
     ) -> list[list[CheckDetails]]:
+        return self._prepared(width, tasks, size)(progress)
+
+    def detached(self, width: int, tasks: Mapping[int, Task]) -> Prepared | None:
+        return self._prepared(width, tasks, 1) if self._may_overlap(width) else None
+
+    def _is_light(self, width: int) -> bool:
+        """Kernels that are known only by their products keep a state, and fill the cores anyway."""
+        first = self.problems.first(width)
+        return (
+            first.kernels.own.whole is not None
+            and 2 * (THREADS + 1) * self.bytes_needed(width) < device_bytes()
+            and may_run_beside_another(step_of(first, self.plans(width)[0]))
+        )
+
+    def _prepared(self, width: int, tasks: Mapping[int, Task], size: int) -> Prepared:
         problems = [self.problems.of(width, task) for task in tasks.values()]
-        results = [[] for _ in tasks]
-        for index, (way, plan) in enumerate(zip(self.trainings, self.plans(width), strict=True)):
-            relay = part_of(progress, index, len(self.trainings))
-            runs = run_together([way.posed(problem) for problem in problems], plan, relay, size)
-            for seed, result, run in zip(tasks, results, runs, strict=True):
-                # Only a width's first run keeps its outputs, so that memory stays flat.
-                result.append(run.without_outputs() if seed else run)
-        return results
+        ways = list(zip(self.trainings, self.plans(width), strict=True))
+
+        def train(progress: Progress | None) -> list[list[CheckDetails]]:
+            results = [[] for _ in tasks]
+            for index, (way, plan) in enumerate(ways):
+                relay = part_of(progress, index, len(ways))
+                runs = run_together([way.posed(problem) for problem in problems], plan, relay, size)
+                for seed, result, run in zip(tasks, results, runs, strict=True):
+                    # Only a width's first run keeps its outputs, so that memory stays flat.
+                    result.append(run.without_outputs() if seed else run)
+            return results
+
+        return train
 
 
 def is_of_linearized_network(run: CheckDetails) -> bool:

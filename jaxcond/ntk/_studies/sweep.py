@@ -11,7 +11,7 @@ from ..._network.network import Apply
 from ..._network.objective import Loss
 from ..._network.task import TaskOptions
 from ..._training.directory import Directory
-from ..._training.grid import checked_grid, places_of
+from ..._training.grid import USUAL_RUNS, checked_grid, places_of
 from ..._training.hosts import Hosts
 from ..._training.networks import MakeModel, Networks
 from ..._training.optimizers import Optimizer
@@ -33,7 +33,7 @@ _BEGUN_LINEARIZED = (
 )
 
 
-@repeated()
+@repeated(USUAL_RUNS)
 def sweep(
     make_model: MakeModel,
     x: PyTree,
