@@ -88,7 +88,8 @@ def test_a_wide_rbm_sums_over_its_smaller_layer(x64):
     np.testing.assert_allclose(boltzmann.moments(restricted), boltzmann.moments(dense), atol=1e-12)
 
 
-def test_a_million_blocks_of_34_units_add_up_in_float32():
+def test_a_million_blocks_of_34_units_add_up_in_float32(monkeypatch):
+    monkeypatch.setattr(_sums, "_block_numbers", lambda: 2**19)
     # One state of each block stands for the block, since all 2³⁴ would take hours.
     weights, blocks = np.zeros((34, 34), np.float32), 2**21
     on = jax.jit(lambda: _sums.over_blocks(lambda states: states[0] / 10, weights, summed=True))()
@@ -96,7 +97,7 @@ def test_a_million_blocks_of_34_units_add_up_in_float32():
 
 
 def test_an_rbm_sums_over_a_tree_of_blocks(x64, enumerate_states, monkeypatch):
-    monkeypatch.setattr(_sums, "_BLOCK_NUMBERS", 18)
+    monkeypatch.setattr(_sums, "_block_numbers", lambda: 18)
     model = randomised(RBM.random(8, 9, key=KEY), 0.7)
     states, chances, log_sum = enumerate_states(model)
     value, gradient = jax.value_and_grad(boltzmann.log_partition)(model)

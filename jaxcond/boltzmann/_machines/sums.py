@@ -11,11 +11,15 @@ from jax.nn import logsumexp
 from jaxtyping import Array, Float, Int
 
 from ..._device.precision import AnyArray
+from ..._device.tiles import by_device
 
 # Up to here, listing every state is cheaper than splitting.
 FEW_UNITS = 10
-_BLOCK_NUMBERS = 2**19
 _BRANCH_UNITS = 6
+
+
+def _block_numbers() -> int:
+    return by_device(cpu=2**19, accelerator=2**26)
 
 
 def all_states(units: int) -> Int[np.ndarray, "states units"]:
@@ -71,7 +75,8 @@ def _frustrated_log_sum(first: Array, second: Array, third: Array) -> Array:
     def given_first_group(rows: tuple[Array, Array]) -> Array:
         return logsumexp(rows[0][:, None] + second + rows[1][None])
 
-    return logsumexp(jax.lax.map(given_first_group, (first, third)))
+    at_once = min(len(first), _block_numbers() // second.size) or None
+    return logsumexp(jax.lax.map(given_first_group, (first, third), batch_size=at_once))
 
 
 def over_blocks(
@@ -86,7 +91,7 @@ def over_blocks(
     digits, and so would the gradient. No state is numbered, since 33 units overflow an integer.
     """
     (units, cost), dtype = weights.shape, weights.dtype
-    inner = min(units, max(0, int(math.log2(_BLOCK_NUMBERS / cost))))
+    inner = min(units, max(0, int(math.log2(_block_numbers() / cost))))
 
     @jax.checkpoint
     def block(fixed: Float[Array, " outer"]) -> Array:

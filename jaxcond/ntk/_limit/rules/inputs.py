@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ...._device.precision import MATMUL_PRECISION
+from ...._device.tiles import by_device, even_size
 from .base import Block, Pairs, PerExample, reciprocal, root
 
 # Where 1 − |correlation| is below this, a matrix product has lost too many of its digits.
 _NEARLY_PARALLEL = 2.0**-8
 _FEW_FEATURES = 8
+_DIFFERENCES_AT_ONCE = 2**27
 
 
 def feature_std(x: Float[Array, "features positions n"]) -> PerExample:
@@ -62,18 +64,24 @@ def _gap_by_product(
     close = (jnp.abs(products) > (1 - _NEARLY_PARALLEL) * most) & ~same
 
     def refined() -> Array:
-        directions = x2.T * reciprocal(std2)
+        directions = (x2.T * reciprocal(std2))[:, None]
+        # A CPU skips each row that needs nothing. An accelerator waits for the host at a branch.
+        size = even_size(len(x1), by_device(cpu=1, accelerator=_DIFFERENCES_AT_ONCE // x2.size))
+
+        def grouped(rows: Array) -> Array:
+            return jnp.pad(rows, ((0, -len(rows) % size), (0, 0))).reshape(-1, size, rows.shape[1])
 
         @jax.checkpoint
-        def row(item: tuple[Array, Array, Array]) -> Array:
-            direction, opposed, needed = item
+        def of_group(group: tuple[Array, Array, Array]) -> Array:
+            rows, opposed, needed = group
             return jax.lax.cond(
-                needed,
-                lambda: _versine(direction[:, None], directions, opposed),
-                lambda: jnp.zeros(len(x2), gap.dtype),
+                needed.any(),
+                lambda: _versine(rows.T[:, :, None], directions, opposed),
+                lambda: jnp.zeros((size, len(x2)), gap.dtype),
             )
 
-        versines = jax.lax.map(row, (x1 * reciprocal(std1), products < 0, close.any(axis=1)))
+        groups = jax.tree.map(grouped, (x1 * reciprocal(std1), products < 0, close))
+        versines = jax.lax.map(of_group, groups).reshape(-1, len(x2))[: len(x1)]
         return jnp.where(close, most * versines, gap)
 
     return jax.lax.cond(close.any(), refined, lambda: gap)
