@@ -32,9 +32,6 @@ def pytest_configure(config):
         _compile_without_optimizing()
     _share_compiled_programs(config)
     jax.config.update("jax_numpy_rank_promotion", "raise")
-    if jax.default_backend() != "cpu":
-        # For the tests' own reference answers. On a CPU it would only hide a product we forgot.
-        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def _compile_without_optimizing():
