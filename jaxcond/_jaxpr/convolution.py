@@ -69,15 +69,72 @@ def for_loops(body: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 def _fast(step: Step) -> Callable[[Array, Array], Array]:
+    params = step.equation.params
+
+    def on_batch(x: Array, weight: Array) -> Array:
+        if params["feature_group_count"] == 1:
+            if max(params["lhs_dilation"]) > 1 and max(params["window_strides"]) == 1:
+                return _by_scattering(step, x, weight)
+            if len(x) >= max(x.shape[-1], len(weight)):
+                return _with_examples_last(step, x, weight)
+        return _by_patches(step, x, weight)
+
     def convolve(x: Array, weight: Array) -> Array:
         size = even_size(len(x), len(x) * _PATCH_NUMBERS // patch_numbers(step))
         if size == len(x):
-            return _bypatches_of(step, x, weight)
-        return jax.lax.map(
-            lambda one: _bypatches_of(step, one[None], weight)[0], x, batch_size=size
-        )
+            return on_batch(x, weight)
+        padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+        batches = padded.reshape(-1, size, *x.shape[1:])
+        outputs = jax.lax.map(lambda batch: on_batch(batch, weight), batches)
+        return outputs.reshape(-1, *outputs.shape[2:])[: len(x)]
 
     return _in_own_axes(step, convolve)
+
+
+def _with_examples_last(step: Step, x: Array, weight: Array) -> Array:
+    """Where examples outnumber channels, the patches are then copied in longer runs."""
+    columns = jnp.moveaxis(x, 0, -1).reshape(1, *x.shape[1:-1], -1)
+    patches = patches_of(step.equation.params, columns, list(weight.shape[1:-1]))
+    matrix = weight.reshape(len(weight), -1)
+    output = _at_each_position(step, matrix, patches.reshape(-1, matrix.shape[1], len(x)))
+    return jnp.moveaxis(output.reshape(*patches.shape[1 : x.ndim - 1], -1, len(x)), -1, 0)
+
+
+def _by_scattering(step: Step, x: Array, weight: Array) -> Array:
+    """For a dilated input, as in a strided convolution's gradient: its patches are mostly zeros.
+
+    Each position is multiplied by the whole window, and the products are added where they belong.
+    """
+    params, (examples, *space, inputs), window = step.equation.params, x.shape, weight.shape[1:-1]
+    lengths = [
+        step.outputs[0].aval.shape[axis] for axis in params["dimension_numbers"].out_spec[2:]
+    ]
+    matrix = jnp.moveaxis(weight, 0, -2).reshape(-1, inputs)
+    products = _at_each_position(step, matrix, jnp.moveaxis(x, 0, -1).reshape(-1, inputs, examples))
+    indices = []
+    for axis, (low, _) in enumerate(params["padding"]):
+        places = low + params["lhs_dilation"][axis] * np.arange(space[axis])
+        index = np.subtract.outer(places, params["rhs_dilation"][axis] * np.arange(window[axis]))
+        # A negative index would count from the end, where it must be dropped.
+        indices.append(np.where(index < 0, lengths[axis], index))
+    output = jnp.zeros((*lengths, len(weight) * examples), products.dtype)
+    output = output.at[*_crossed(indices)].add(products.reshape(*space, *window, -1), mode="drop")
+    return jnp.moveaxis(output.reshape(*lengths, -1, examples), -1, 0)
+
+
+def _at_each_position(
+    step: Step, matrix: Float[Array, "out in"], x: Float[Array, "positions in examples"]
+) -> Float[Array, "positions out examples"]:
+    if x.shape[2] < min(matrix.shape):
+        return _product(step, x, matrix, (((1,), (1,)), ((), ()))).swapaxes(1, 2)
+    # Copies of a small matrix cost less than transposing the positions.
+    copies = jnp.broadcast_to(matrix, (len(x), *matrix.shape))
+    return _product(step, copies, x, (((2,), (1,)), ((0,), (0,))))
+
+
+def _product(step: Step, left: Array, right: Array, axes: Any) -> Array:
+    precision, dtype = step.equation.params["precision"], step.outputs[0].aval.dtype
+    return jax.lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
 
 
 def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
@@ -86,10 +143,10 @@ def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
     For the gradients of a batch of examples, one by one, XLA would run a grouped convolution,
     which is slower than the batched product.
     """
-    convolve = jax.custom_jvp(lambda x, weight: _bypatches_of(step, x, weight))
+    convolve = jax.custom_jvp(lambda x, weight: _by_patches(step, x, weight))
     convolve.defjvps(
         lambda change, _, x, weight: _native(step, change, weight),
-        lambda change, _, x, weight: _bypatches_of(step, x, change),
+        lambda change, _, x, weight: _by_patches(step, x, change),
     )
     return _in_own_axes(step, convolve)
 
@@ -112,18 +169,17 @@ def _native(step: Step, x: Array, weight: Array) -> Array:
     return step.equation.primitive.bind(x, jnp.moveaxis(weight, 0, -2), **options)
 
 
-def _bypatches_of(step: Step, x: Array, weight: Array) -> Array:
-    params, dtype = step.equation.params, step.outputs[0].aval.dtype
+def _by_patches(step: Step, x: Array, weight: Array) -> Array:
+    params = step.equation.params
     channels, *window, inputs = weight.shape
     groups, taps = params["feature_group_count"], math.prod(window)
     patches = patches_of(params, x, window)
     grouped = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
-    output = jax.lax.dot_general(
+    output = _product(
+        step,
         grouped.reshape(groups, -1, taps * inputs),
         weight.reshape(groups, -1, taps * inputs),
         (((2,), (2,)), ((0,), (0,))),
-        precision=params["precision"],
-        preferred_element_type=dtype,
     )
     return output.transpose(1, 0, 2).reshape(*patches.shape[: x.ndim - 1], channels)
 
@@ -136,9 +192,16 @@ def patches_of(
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
     indices = []
     axes = zip(x.shape[1:-1], window, params["window_strides"], params["rhs_dilation"], strict=True)
-    for axis, (length, size, stride, dilation) in enumerate(axes):
+    for length, size, stride, dilation in axes:
         starts = np.arange(0, length - (size - 1) * dilation, stride)
-        index = np.add.outer(starts, dilation * np.arange(size))
-        others = [other for other in range(2 * len(window)) if other % len(window) != axis]
-        indices.append(np.expand_dims(index, others))
-    return x.at[:, *indices].get(mode="promise_in_bounds")
+        indices.append(np.add.outer(starts, dilation * np.arange(size)))
+    return x.at[:, *_crossed(indices)].get(mode="promise_in_bounds")
+
+
+def _crossed(indices: list[np.ndarray]) -> list[np.ndarray]:
+    """A (positions, window) index for each axis, shaped to give all positions and then windows."""
+    axes = len(indices)
+    return [
+        np.expand_dims(index, [other for other in range(2 * axes) if other % axes != axis])
+        for axis, index in enumerate(indices)
+    ]
