@@ -11,7 +11,6 @@ import contextvars
 import dataclasses
 import functools
 import math
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -40,9 +39,10 @@ _EFFORTS = {
     2**31: _IN_ONE_PIECE | {"xla_backend_optimization_level": 1},
     math.inf: None,
 }
+# Forms of arguments for each function. They keep its static arguments alive.
+_REMEMBERED = 32
 
 _calls: contextvars.ContextVar[float | None] = contextvars.ContextVar("calls", default=None)
-_weighed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 with jax.core.eval_context():
     _NOT_TRACING = core.get_opaque_trace_state()
 
@@ -79,13 +79,19 @@ def chooser(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         for most, effort in _EFFORTS.items()
     }
     optimized = compiled[math.inf]
+    weighed: dict[Any, int] = {}
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         calls = _calls.get()
         if calls is None or not _may_choose():
             return optimized
-        work = calls * _work(optimized.trace(*args, **kwargs).jaxpr.jaxpr)
-        return compiled[min(most for most in compiled if work <= most)]
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        form = structure, *((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+        if (work := weighed.get(form)) is None:
+            if len(weighed) > _REMEMBERED:
+                weighed.clear()
+            work = weighed[form] = _work(optimized.trace(*args, **kwargs).jaxpr.jaxpr)
+        return compiled[min(most for most in compiled if calls * work <= most)]
 
     return choose
 
@@ -137,9 +143,7 @@ def _may_choose() -> bool:
 
 def _work(program: core.Jaxpr) -> int:
     """How many numbers the generated code handles. Large products go to a library instead."""
-    if program not in _weighed:
-        _weighed[program] = sum(map(_work_of_step, program.eqns))
-    return _weighed[program]
+    return sum(map(_work_of_step, program.eqns))
 
 
 def _work_of_step(step: core.JaxprEqn) -> int:

@@ -35,8 +35,8 @@ class Networks:
         model = self.make_model(width, model_key)
         return parked(Task.of(model, self.x, self.y, self.options, batch_key))
 
-    def require_room(self, width: int) -> None:
-        """Refuses a network that is too large before it is built."""
+    def require_room(self, width: int) -> PyTree | None:
+        """Refuses a network that is too large before it is built. Gives its shapes, if it can."""
         if not callable(self.make_model) or isinstance(self.make_model, eqx.Module):
             raise InputError(
                 "`make_model` must be a function of (width, key) that returns a model."
@@ -45,8 +45,9 @@ class Networks:
             shapes = eqx.filter_eval_shape(self.make_model, width, self.key)
         except jax.errors.JAXTypeError:
             # It computes with concrete values, so its size is known only once it is built.
-            return
+            return None
         require_model_room(shapes)
+        return shapes
 
 
 @jit

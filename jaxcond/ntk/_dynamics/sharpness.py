@@ -124,11 +124,15 @@ def _largest(
         count, _, value, vector = loop
         unit = vector / jnp.maximum(jnp.linalg.norm(vector), jnp.finfo(vector.dtype).tiny)
         image = kernel(curve(unit).ravel())[: f.size].reshape(f.shape)
-        return count + 1, value, jnp.linalg.norm(image), image
+        size = jnp.linalg.norm(image)
+        is_settled = (count >= 2) & ~(jnp.abs(size - value) > accuracy * size)
+        if objective is None and accuracy > 0:
+            # Θ is symmetric, so the next iteration would change the value by about this square.
+            is_settled |= jnp.sum((image / size - unit) ** 2) < accuracy / 4
+        return count + 1, is_settled, size, image
 
     def goes_on(loop: tuple) -> Array:
-        count, before, value, _ = loop
-        return (count < iterations) & ((count < 3) | (jnp.abs(value - before) > accuracy * value))
+        return (loop[0] < iterations) & ~loop[1]
 
     zero = jnp.zeros((), vector.dtype)
-    return jax.lax.while_loop(goes_on, iterate, (0, zero, zero, jnp.asarray(vector)))[2:]
+    return jax.lax.while_loop(goes_on, iterate, (0, False, zero, jnp.asarray(vector)))[2:]
