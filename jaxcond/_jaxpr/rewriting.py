@@ -31,6 +31,11 @@ def cast(value: Any, dtype: Any) -> Any:
     return value if value.dtype == dtype else jax.lax.convert_element_type(value, dtype)
 
 
+def without_derivative(value: Any) -> Any:
+    """Our own `stop_gradient`, where no derivative is lost. It does not count as a rule."""
+    return jax.lax.stop_gradient(value)
+
+
 def rules_in(jaxpr: core.Jaxpr) -> tuple[str, ...]:
     """The names of the derivative rules that the user's code sets, each once."""
     return tuple(dict.fromkeys(filter(None, map(_rule_of, equations(jaxpr.eqns)))))
@@ -44,8 +49,13 @@ def _rule_of(equation: core.JaxprEqn) -> str | None:
         return None if is_from_jax else f"the `{kind}` of `{source.func_name}`"
     if equation.primitive is primitives.stop_gradient_p:
         frames = getattr(equation.source_info.traceback, "frames", ())
-        return None if any(item.file_name in _JAX_RULES for item in frames) else "`stop_gradient`"
+        return None if any(map(_is_trusted, frames)) else "`stop_gradient`"
     return None
+
+
+def _is_trusted(frame: Any) -> bool:
+    is_ours = (frame.file_name, frame.function_name) == (__file__, without_derivative.__name__)
+    return is_ours or frame.file_name in _JAX_RULES
 
 
 def _is_opaque(equation: core.JaxprEqn) -> bool:

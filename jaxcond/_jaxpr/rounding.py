@@ -111,6 +111,11 @@ def _one_by_one(equation: core.JaxprEqn, inputs: list[Any], axes: list[int | Non
     return [jnp.moveaxis(item, 0, -1) for item in jax.lax.map(on_copy, jnp.arange(_COPIES))]
 
 
+def _only_decides(equation: core.JaxprEqn) -> bool:
+    """Such a loop or call reads the unshaken numbers anyway, and needs no copies inside."""
+    return bool(equation.outvars) and not any(map(is_inexact, equation.outvars))
+
+
 def _copied(value: Any) -> Any:
     return jnp.broadcast_to(jnp.expand_dims(value, -1), (*jnp.shape(value), _COPIES))
 
@@ -158,7 +163,7 @@ class _Shaker:
             return self.run(parameters["call_jaxpr"], inputs)
         if is_checkpoint(equation):
             return self.run(parameters_of(equation)["jaxpr"], inputs)
-        if primitive in CONTROL_FLOW:
+        if primitive in CONTROL_FLOW and not _only_decides(equation):
             return rebind(equation, inputs, self.run, _copied_type)
         axes = [-1 if is_inexact(variable) else None for variable in equation.invars]
         is_discrete = primitive in _STEPPED or not all(map(is_inexact, equation.outvars))

@@ -46,6 +46,11 @@ class ComparisonDetails(AbstractDetails):
         return [Table.of_facts("The comparison", facts)]
 
 
+def worst_of(errors: np.ndarray, gaps: np.ndarray) -> int:
+    """A flat index. Of entries that are equally wrong, it is that of the largest gap."""
+    return int(np.where(errors >= errors.max() * (1 - 1e-9), gaps, -1).argmax())
+
+
 @final
 @dataclasses.dataclass(eq=False)
 class Comparison:
@@ -98,9 +103,7 @@ class Comparison:
     ) -> Report:
         """Agreement counts only if some entry `is_informative`; `vacuous` says why none is."""
         errors, gaps = np.where(self.is_open, 0, self.errors()), self.gaps()
-        # Of entries that are equally wrong, the largest is named.
-        worst = int(np.where(errors >= errors.max() * (1 - 1e-9), gaps, -1).argmax())
-        details = self._details(sides, worst)
+        details = self._details(sides, worst_of(errors, gaps))
         error, verdict = float(errors.max()), "undecided"
         reason = f"The largest gap is {error:.3g} of its own scale, at {details.where}."
         is_close = gaps <= self.tolerance * self.scale

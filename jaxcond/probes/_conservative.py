@@ -1,3 +1,5 @@
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,26 +9,28 @@ from .._device.precision import float64_scope
 from .._errors import InputError
 from .._input.validation import count, host_generator, key_or_default
 from ..report import Report
-from ._comparison import Comparison
+from ._comparison import Comparison, worst_of
 from ._function import Function, Mode
-from ._slopes import Derivative
+from ._slopes import Derivative, Slope
 from ._vectors import Point, reach_of, unit
 
 _WHOLE_JACOBIAN, _WHOLE_BY_REVERSE_MODE = 128, 32
 _SUSPECTS = 2
 # By each of three rankings, the suspects and three partners for each.
 _MOST_PICKED = 3 * _SUSPECTS * 4
-_MOST_DIRECTIONS = 10_000
+_DIRECTIONS, _MOST_DIRECTIONS = 4, 10_000
+# A gap is gross from this share of the largest entry on.
+_GROSS = 1e-6
+_CALLS_PER_COLUMN = 12
 _MOST_WITHOUT_REVERSE_MODE = 1024
 
 
-@np.errstate(all="ignore")
 def conservative(
     field: Callable[[PyTree], PyTree],
     x: PyTree,
     *,
     tolerance: float | None = None,
-    directions: int = 4,
+    directions: int = _DIRECTIONS,
     key: PRNGKeyArray | None = None,
 ) -> Report:
     """Is `field` the gradient of anything near `x`? That is so when its Jacobian J is symmetric.
@@ -39,13 +43,30 @@ def conservative(
     >>> conservative(lambda v: [-v[1], v[0]], [1.0, 2.0]).verdict
     'breaks'
     """
+    return judge_symmetry(field, x, tolerance, directions, key)
+
+
+@np.errstate(all="ignore")
+def judge_symmetry(
+    field: Callable[[PyTree], PyTree],
+    x: PyTree,
+    tolerance: float | None,
+    directions: int = _DIRECTIONS,
+    key: PRNGKeyArray | None = None,
+    most_rounding: float = math.inf,
+) -> Report:
+    """`most_rounding` bounds that of J at `x`, where the caller knows the field well enough.
+
+    With such a bound, no other point is tried once J is not symmetric at `x`.
+    """
     point, generator = Point.of("x", x), host_generator(key_or_default(key))
     size, layout = point.vector.size, point.layout
     if count("directions", directions) > _MOST_DIRECTIONS:
         raise InputError(f"`directions` may be at most {_MOST_DIRECTIONS:,}, not {directions:,}.")
     points = point.with_neighbours(generator)
     with float64_scope():
-        function = Function.of("field(x)", field, point, like=layout)
+        calls = _CALLS_PER_COLUMN * (size if size <= _WHOLE_JACOBIAN else _MOST_PICKED)
+        function = Function.of("field(x)", field, point, like=layout, calls=calls)
         kinds = ("forward", "transposed", "reverse")[: 3 if size <= _WHOLE_BY_REVERSE_MODE else 2]
         derivative = Derivative(function, kinds, tolerance, point.dtype)
         points = [points[0], *(at for at in points[1:] if np.isfinite(function(at)).all())]
@@ -61,9 +82,10 @@ def conservative(
         )
         for number, at in enumerate(points):
             picked.append(_picked(derivative, at, directions, generator))
-            _compare_pairs(sides, number, derivative, point, at, picked[-1])
+            bound = math.inf if number else most_rounding
+            _compare_pairs(sides, number, derivative, point, at, picked[-1], bound)
             # One pair settles it, and each further point of a large field is costly.
-            if size > _WHOLE_JACOBIAN and sides.differs(number).any():
+            if (size > _WHOLE_JACOBIAN or math.isfinite(bound)) and sides.differs(number).any():
                 break
         is_alive = any(function(at).any() for at in points) or jacobian.any()
     return sides.report(
@@ -142,39 +164,67 @@ def _compare_pairs(
     point: Point,
     at: np.ndarray,
     indices: np.ndarray,
+    most_rounding: float,
 ) -> None:
     """Fills in the comparison at one point. Each row of the block is a column of J."""
     block = number, slice(indices.size), slice(indices.size)
     reach, name = reach_of(at), point.layout.coordinate
     both = [derivative.both(at, unit(at.size, index), indices) for index in indices]
-    transposed = np.array([found for found, _ in both]).T
-    slopes = [
-        derivative.settle(
+    proposed = np.array([found for found, _ in both])
+    is_agreed = np.abs(proposed.T - proposed) <= sides.tolerance * np.abs(proposed)
+    # Values are read closely, and rounding is measured, only for the columns that need it.
+    is_read, is_rounded = np.zeros((2, indices.size), bool)
+
+    @functools.cache
+    def slope(column: int, is_disputed: bool) -> Slope:
+        return derivative.settle(
             at,
-            unit(at.size, index),
+            unit(at.size, indices[column]),
             reach=reach,
-            where=lambda row, index=index: f"{name(int(indices[row]))} and {name(index)}",
-            claimed=claimed,
-            known=known,
+            where=lambda row: f"{name(int(indices[row]))} and {name(int(indices[column]))}",
+            claimed=proposed[:, column] if is_disputed else None,
+            known=both[column],
             entries=indices,
         )
-        for index, claimed, known in zip(indices, transposed, both, strict=True)
-    ]
-    jacobian = np.array([slope.value for slope in slopes])
-    slack = np.array([slope.slack for slope in slopes])
-    scale = np.fmax(np.abs(jacobian), np.abs(jacobian.T))
-    # An entry that does not exist leaves its partner with nothing to agree with.
-    sides.true[block], sides.scale[block] = jacobian + 0 * jacobian.T, scale
-    sides.allowance[block] = slack + slack.T
 
-    def is_blind() -> np.ndarray:
-        rows = zip(slopes, scale, sides.allowance[block], strict=True)
+    @functools.cache
+    def rounding_in(column: int) -> np.ndarray:
+        return derivative.rounding(at, unit(at.size, indices[column]))[indices]
+
+    def fill_in() -> list[Slope]:
+        is_disputed = is_read & ~is_agreed.all(axis=1)
+        slopes = [slope(column, flag) for column, flag in enumerate(is_disputed.tolist())]
+        jacobian = np.array([slope.value for slope in slopes])
+        slack = np.array([slope.slack for slope in slopes])
+        for column in np.flatnonzero(is_rounded).tolist():
+            slack[column] += rounding_in(column)
+        # An entry that does not exist leaves its partner with nothing to agree with.
+        sides.true[block] = jacobian + 0 * jacobian.T
+        sides.scale[block] = np.fmax(np.abs(jacobian), np.abs(jacobian.T))
+        sides.allowance[block] = slack + slack.T
+        return slopes
+
+    def is_blind(slopes: list[Slope]) -> np.ndarray:
+        rows = zip(slopes, sides.scale[block], sides.allowance[block], strict=True)
         blind = np.array(
             [slope.is_blind(size, room, sides.tolerance) for slope, size, room in rows]
         )
         return blind & ~np.eye(indices.size, dtype=bool) & ~sides.differs(block)
 
-    if sides.differs(block).any() or is_blind().any():
-        rounding = np.array([derivative.rounding(at, unit(at.size, i))[indices] for i in indices])
-        sides.allowance[block] += rounding + rounding.T
-        sides.is_open[block] = is_blind()
+    def is_gross(gap: float) -> bool:
+        return gap > most_rounding and gap > _GROSS * np.nanmax(sides.scale[block])
+
+    fill_in()
+    while sides.differs(block).any():
+        gaps = sides.gaps(block)
+        pair = list(divmod(worst_of(sides.errors(block), gaps), indices.size))
+        if is_rounded[pair].all() or (is_read[pair].all() and is_gross(gaps[*pair])):
+            return
+        is_rounded[pair] |= is_read[pair].all()
+        is_read[pair] = True
+        fill_in()
+    # No pair stands out, so every column must vouch for the symmetry.
+    is_read[:] = True
+    if is_blind(fill_in()).any() or sides.differs(block).any() or is_rounded.any():
+        is_rounded[:] = True
+        sides.is_open[block] = is_blind(fill_in())

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree
-from scipy import ndimage
 
 from .._device.memory import require_memory
 from .._device.precision import float64_scope
@@ -26,6 +25,7 @@ _SEPARATE_COORDINATES, _GROUPS = 16, 6
 _WINDOW = 7
 _DIFFERENCED, _SUSPECTS, _JUMPS, _HALVINGS = 8, 64, 4, 40
 _LOST = 1e-5
+_CALLS_PER_STEP = 8
 
 
 @np.errstate(all="ignore")
@@ -52,15 +52,15 @@ def conserved(
     point, generator = Point.of("state", state), host_generator(key_or_default(key))
     moments = np.unique(_EARLY_TIMES if times is None else checked_times(times)).astype(np.float64)
     with float64_scope():
-        measure = Function.of("quantity(state)", quantity, point)
-        flow = Function.of("field(t, state)", field, TIME, point, like=point.layout)
+        calls = _CALLS_PER_STEP * _step_count(_STEPS, point.vector.size)
+        measure = Function.of("quantity(state)", quantity, point, calls=calls)
+        flow = Function.of("field(t, state)", field, TIME, point, like=point.layout, calls=calls)
         layout, others = measure.programs.layout, (point.dtype, flow.programs.dtype)
         derivative = Derivative(measure, ("forward", "transposed", "reverse"), tolerance, *others)
 
         size = max(point.vector.size, layout.size)
         end = moments[-1] if times is not None and moments.size > 1 else math.inf
-        steps = _STEPS if end == math.inf else _STEPS_TO_A_GIVEN_TIME
-        steps = int(np.clip(_PATH_NUMBERS * steps // (_STEPS * size), _FEWEST_STEPS, steps))
+        steps = _step_count(_STEPS if end == math.inf else _STEPS_TO_A_GIVEN_TIME, size)
         needed = BYTES_PER_ENTRY * size * (steps + 4 * moments.size)
         require_memory(needed, "Following the flow", "Give fewer `times`.", on_host=True)
         path, is_cut_short = follow(flow, point.vector, moments[0], end, steps)
@@ -88,6 +88,10 @@ def conserved(
         if is_cut_short
         else "",
     )
+
+
+def _step_count(most: int, size: int) -> int:
+    return int(np.clip(_PATH_NUMBERS * most // (_STEPS * size), _FEWEST_STEPS, most))
 
 
 def _late_places(
@@ -188,7 +192,12 @@ def _compare_rates(
 
 
 def _windowed(sizes: np.ndarray) -> np.ndarray:
-    return ndimage.maximum_filter1d(sizes, _WINDOW, axis=0)
+    """Each row's maximum with its neighbours. Whole rows at a time suit a large state."""
+    largest = sizes.copy()
+    for shift in range(1, _WINDOW // 2 + 1):
+        np.fmax(largest[shift:], sizes[:-shift], out=largest[shift:])
+        np.fmax(largest[:-shift], sizes[shift:], out=largest[:-shift])
+    return largest
 
 
 def _parts(speeds: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:

@@ -15,6 +15,8 @@ _RATIO = 3.7
 _STEPS = 0.05 / _RATIO ** np.arange(15)
 QUICK_STEP = 1e-5
 _SAFETY, _ABRUPT = 4, 1e3
+# The ladders of so many entries stay in the processor's cache.
+_BLOCK = 4096
 
 
 class Interval(NamedTuple):
@@ -38,7 +40,20 @@ def slope(line: Line, noise: Entries | float, *, is_smooth: bool) -> Interval:
     the interval; they are blind to a slight kink.
     """
     centre = line(0.0)
-    above, below = (np.array([line(sign * step) for step in _STEPS]) for sign in (1, -1))
+    sides = [[line(sign * step) for step in _STEPS] for sign in (1, -1)]
+    noises = np.broadcast_to(noise, centre.shape)
+
+    def within(block: slice) -> Interval:
+        above, below = (np.array([values[block] for values in side]) for side in sides)
+        return _from_ladders(centre[block], above, below, noises[block], is_smooth)
+
+    blocks = [within(slice(start, start + _BLOCK)) for start in range(0, centre.size, _BLOCK)]
+    return Interval(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def _from_ladders(
+    centre: Entries, above: Ladder, below: Ladder, noise: Entries, is_smooth: bool
+) -> Interval:
     noise = noise + _last_digit(np.fmax(np.abs(above), np.abs(below)))
     rises, falls = above - centre, centre - below
     fine = _interval(rises, falls, noise, is_smooth)

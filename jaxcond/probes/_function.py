@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from .._device.precision import epsilon, is_floating
 from .._errors import InputError
 from .._jaxpr.closures import copied_constants
+from .._jaxpr.compiling import chooser, repeated
 from .._jaxpr.rewriting import cast, plainly, rules_in, wide
 from .._jaxpr.rounding import FINEST, MARGIN, rounding_of
 from .._jaxpr.walks import coarsest_in, equations
@@ -25,6 +26,8 @@ Kind = Literal["value", "forward", "reverse", "transposed"]
 Mode = tuple[Kind, bool]
 
 _SOLVER_STEPS = 600
+# A probe evaluates a function about this many times for each estimate of its rounding.
+_CALLS_PER_ROUNDING = 16
 # A loop whose carry starts in float32 can only be traced on float32 arguments.
 _PRECISIONS = ((True, np.float64), (False, np.float32), (True, np.float32))
 
@@ -81,15 +84,18 @@ class _Programs:
             return pull_back(direction)[0]
         return jax.vjp(pull_back, value)[1]((direction,))[0]
 
-    def compiled(self, mode: Mode, example: tuple, **rounding: float) -> Callable[..., Any] | None:
+    def compiled(
+        self, mode: Mode, example: tuple, calls: float, **rounding: float
+    ) -> Callable[..., Any] | None:
         """`None` where JAX has no such derivative, as for a `while_loop` in reverse."""
-        name = (mode, *rounding.values())
+        name = (mode, calls, *rounding.values())
         if name not in self._compiled:
             function = functools.partial(self._evaluate, mode)
             if rounding:
                 function = functools.partial(rounding_of, function, **rounding)
-            self._compiled[name] = jax.jit(function)
             try:
+                with repeated(calls):
+                    self._compiled[name] = chooser(function)(*example)
                 self._compiled[name].lower(*example)
             except Exception:  # Each primitive refuses with an error of its own.
                 self._compiled[name] = None
@@ -150,6 +156,7 @@ class Function:
     programs: _Programs
     data: list[Any]
     points: tuple[Point, ...]
+    calls: int
 
     @staticmethod
     def of(
@@ -158,8 +165,12 @@ class Function:
         *points: Point,
         like: Layout | None = None,
         narrow: bool = False,
+        calls: int = 64,
     ) -> "Function":
-        """`source` is the call, for messages. With `narrow`, float32 is tried first."""
+        """`source` is the call, for messages. With `narrow`, float32 is tried first.
+
+        Each program is compiled for about so many `calls`.
+        """
         if not callable(function):
             raise InputError(f"`{source}` needs a function, not {type(function).__name__}.")
         arrays, others = eqx.partition((function, [point.rest for point in points]), eqx.is_array)
@@ -178,7 +189,7 @@ class Function:
             else jax.device_put(np.array(item, aval.dtype))
             for item, aval in zip([*programs.constants, *leaves], programs.types, strict=False)
         ]
-        return Function(source, programs, data, points)
+        return Function(source, programs, data, points, calls)
 
     def mode(self, *kinds: Kind, by_rules: bool = False) -> Mode | None:
         """The first of these kinds of derivative that JAX can take."""
@@ -190,7 +201,7 @@ class Function:
         if mode[0] != "value":
             sizes.append(self.programs.layout.size if mode[0] == "reverse" else sizes[-1])
         example = [jax.ShapeDtypeStruct((size,), np.float64) for size in sizes]
-        return self.programs.compiled(mode, (self.data, *example))
+        return self.programs.compiled(mode, (self.data, *example), self.calls)
 
     @functools.cached_property
     def _value_mode(self) -> Mode:
@@ -233,7 +244,8 @@ class Function:
         inputs = self.data, list(arguments), spreads
         sizes = {"of_data": epsilon(dtype), "of_steps": epsilon(steps)}
         is_shaken = not (self.programs.is_solver or self.programs.calls_back)
-        program = self.programs.compiled(mode, inputs, **sizes) if is_shaken else None
+        calls = self.calls / _CALLS_PER_ROUNDING
+        program = self.programs.compiled(mode, inputs, calls, **sizes) if is_shaken else None
         if program is not None:
             return np.asarray(program(*inputs))
         floats = [index for index, item in enumerate(self.data) if is_floating(item)]

@@ -16,6 +16,7 @@ Field = Callable[[Float[Array, ""], PyTree], PyTree]
 
 # In shares of the distance to the next time.
 _NEARBY = 0.05
+_CALLS_PER_TIME = 8
 
 
 @np.errstate(all="ignore")
@@ -38,12 +39,13 @@ def solves(
     given = checked_times(times)
     moments, forward = given.astype(np.float64)[:, None], np.ones(1)
     with float64_scope():
-        path = Function.of("solution(t)", solution, TIME)
+        calls = _CALLS_PER_TIME * len(moments)
+        path = Function.of("solution(t)", solution, TIME, calls=calls)
         layout = path.programs.layout
         needed = BYTES_PER_ENTRY * len(moments) * layout.size
         require_memory(needed, "Comparing the two sides", "Give fewer `times`.", on_host=True)
         state = Point(layout, path(moments[0]), None, path.programs.dtype)
-        flow = Function.of("field(t, state)", field, TIME, state, like=layout)
+        flow = Function.of("field(t, state)", field, TIME, state, like=layout, calls=calls)
         kinds = "forward", "reverse", "transposed"
         derivative = Derivative(path, kinds, tolerance, coarsest_dtype(given), flow.programs.dtype)
         dtype, tolerance = derivative.dtype, derivative.tolerance

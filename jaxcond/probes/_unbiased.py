@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray, PyTree
 from .._errors import InputError
 from .._input.validation import count, positive, random_key
 from .._jaxpr.closures import Detached
+from .._jaxpr.compiling import repeated
 from .._stats.estimate import Estimate, errors_in_margin
 from .._training.train import Progress
 from ..report import AbstractDetails, Panel, Report, Table
@@ -106,6 +107,7 @@ class UnbiasedDetails(AbstractDetails):
         return [Table.of_facts("The samples", facts)]
 
 
+@repeated()
 def unbiased(
     estimator: Callable[[PRNGKeyArray], PyTree],
     exact: PyTree,

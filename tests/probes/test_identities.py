@@ -141,3 +141,11 @@ def test_orders():
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("last_rate", [1.0, 1.01])
+def test_the_last_coordinate_of_a_long_state_is_judged_at_the_start(last_rate):
+    start, rates = np.linspace(1, 2, 9000), np.append(np.ones(8999), last_rate)
+    report = probes.solves(lambda t: start * jnp.exp(-rates * t), lambda t, state: -state, [0.0])
+    assert report.verdict == ("holds" if last_rate == 1 else "breaks")
+    assert report.error == pytest.approx(last_rate - 1, abs=1e-9)

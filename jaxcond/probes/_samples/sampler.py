@@ -17,7 +17,7 @@ from ..._device.precision import full_products
 from ..._device.tiles import even_size
 from ..._errors import InputError
 from ..._jaxpr.closures import Detached
-from ..._jaxpr.compiling import filter_jit
+from ..._jaxpr.compiling import filter_jit, repeated
 from ..._jaxpr.random_parts import jittered, nan_where_random
 from ..._jaxpr.walks import coarsest_in
 from .._function import UntraceableError
@@ -26,6 +26,8 @@ from .._vectors import Layout
 _CHUNK_NUMBERS, _CHUNK_SAMPLES = 2**22, 4096
 _MOST_SAMPLES, _MOST_NUMBERS = 10**9, 10**12
 _JITTERED_SAMPLES = 128
+
+_nan_where_random = filter_jit(nan_where_random)
 
 
 def default_chunk(size: int) -> int:
@@ -109,14 +111,14 @@ class Sampler:
 
     def between(self, start: int, stop: int) -> Iterator[Float[np.ndarray, "chunk size"]]:
         for first in range(start, stop, self.chunk):
-            with full_products():
+            with full_products(), repeated(self.samples / self.chunk):
                 samples = _draw_chunk(self.draw, self.key, np.uint32(first), self.chunk)
             yield np.asarray(samples)[: stop - first]
 
     @functools.cached_property
     def is_constant(self) -> Bool[np.ndarray, " size"]:
         """Where the estimator's program shows that no key can change the value."""
-        return ~np.isnan(np.asarray(filter_jit(nan_where_random)(self.draw, self.key)))
+        return ~np.isnan(np.asarray(_nan_where_random(self.draw, self.key)))
 
     @functools.cached_property
     def rounding(self) -> Float[np.ndarray, " size"]:
