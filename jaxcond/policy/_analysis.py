@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .. import probes
 from .._device.precision import epsilon, float64_scope, to_float64, to_numpy
 from .._jaxpr.compiling import filter_jit
 from .._network.parameters import join_parameters, split_parameters
 from .._stats.norms import Vector
+from ..probes._conservative import judge_symmetry
 from ..probes._samples import Layout
 from ..report import Report
 from ._chain import Chain
@@ -25,6 +25,8 @@ from ._policies import Policy, action_probabilities, require_defined
 
 # What a solve or a recursion loses of the returns that go through it.
 _ROUNDING = 1e-12
+# An asymmetry this far beyond that rounding needs no closer estimate of it.
+_SPARE = 100
 
 
 @final
@@ -64,10 +66,10 @@ class Analysis:
     @staticmethod
     def of(mdp: MDP, policy: Policy, trainable: PyTree | None) -> "Analysis":
         parameters, rest = to_float64(split_parameters(policy, trainable))
-        mdp, policy = to_float64(checked_mdp(mdp)), join_parameters(parameters, rest)
+        mdp = to_float64(checked_mdp(mdp))
         with float64_scope():
-            (total, (values, faults)), gradient = to_numpy(_differentiate(parameters, rest, mdp))
-            probabilities, least = to_numpy(_choices(mdp, policy))
+            found, gradient = to_numpy(_differentiate(parameters, rest, mdp))
+            total, (values, faults, probabilities, least) = found
             returns = np.abs(values)
             if mdp.rewards.min() < 0 < mdp.rewards.max():
                 # Rewards that cancel still round.
@@ -111,9 +113,8 @@ class Analysis:
         return self._updates[gamma_t, steps]
 
     def _computed(self, gamma_t: bool, steps: int | None) -> Update:
-        field = self.field(gamma_t, steps)
         with float64_scope():
-            found = expected_update(field.mdp, self.parameters, self.rest, field.gamma_t)
+            found = expected_update(self._cut(steps), self.parameters, self.rest, np.bool_(gamma_t))
         update, faults, credits = to_numpy(found)
         vector, parts = flat(update), (self.parameters, self.rest)
         if infinite := describe_endless(faults):
@@ -124,13 +125,18 @@ class Analysis:
         return Update(vector, np.maximum(np.abs(vector), sizes), rounding)
 
     def field(self, gamma_t: bool, steps: int | None = None) -> Field:
-        mdp = self.mdp if steps is None else self.mdp.cut_at(steps)
-        return Field(mdp, self.parameters, self.rest, np.bool_(gamma_t))
+        return Field(self._cut(steps), self.parameters, self.rest, bool(gamma_t))
+
+    def _cut(self, steps: int | None) -> MDP:
+        return self.mdp if steps is None else self.mdp.cut_at(steps)
 
     def symmetry(self, gamma_t: bool, steps: int | None) -> Report:
         zero = jax.tree.map(np.zeros_like, self.parameters)
+        # An entry of the Jacobian rounds as the update does, times a derivative of the logits.
+        slopes = uncancelled(self.parameters, self.rest, self.probabilities > 0, by_action=True)
+        most = _SPARE * self.update(gamma_t, steps).rounding.max() * slopes.max()
         # A user's module may close over float32 constants, which do not bear on the symmetry.
-        return probes.conservative(self.field(gamma_t, steps), zero, tolerance=1e-5)
+        return judge_symmetry(self.field(gamma_t, steps), zero, 1e-5, most_rounding=most or np.inf)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -140,12 +146,12 @@ class Analysis:
 @filter_jit
 @functools.partial(eqx.filter_value_and_grad, has_aux=True)
 def _differentiate(parameters: PyTree, rest: PyTree, mdp: MDP) -> tuple[Array, tuple]:
-    total, *others = evaluate(mdp, join_parameters(parameters, rest))
-    return total, tuple(others)
+    policy = join_parameters(parameters, rest)
+    total, values, faults = evaluate(mdp, policy)
+    return total, (values, faults, *_choices(mdp, jax.lax.stop_gradient(parameters), rest))
 
 
-@filter_jit
-def _choices(mdp: MDP, policy: Policy) -> tuple[Array, Array]:
+def _choices(mdp: MDP, parameters: PyTree, rest: PyTree) -> tuple[Array, Array]:
     """The probabilities of the actions, and the least of them in a visited state."""
-    chain = Chain.of(mdp, action_probabilities(mdp, policy))
+    chain = Chain.of(mdp, action_probabilities(mdp, join_parameters(parameters, rest)))
     return chain.policy, jnp.min(chain.policy, where=chain.reached()[:, None], initial=1)

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._device.precision import epsilon
+from .._jaxpr.rewriting import without_derivative
 from ._mdp import MDP
 
 PerState = Float[Array, " states"]
 PerAction = Float[Array, "states actions"]
 Mask = Bool[Array, " states"]
 Solve = Callable[[PerState, bool], PerState]
+
+_FEW_STATES = 24
 
 
 class Chain(NamedTuple):
@@ -81,7 +84,7 @@ class Chain(NamedTuple):
         flows *= self.policy[:, :, None]
         matrix = jnp.eye(size, dtype=flows.dtype) - outcomes.as_matrix(flows)
         # The transpose needs no row swaps, so a rare state's visits keep all their digits.
-        factors = jax.scipy.linalg.lu_factor(jax.lax.stop_gradient(matrix.T))
+        factors = jax.scipy.linalg.lu_factor(without_derivative(matrix.T))
 
         def solve(vector: PerState, transposed: bool) -> PerState:
             return jax.lax.custom_linear_solve(
@@ -100,4 +103,8 @@ def _closure(neighbours: Callable[[Mask], Mask], found: Mask) -> Mask:
         grown = carry[0] | neighbours(carry[0])
         return grown, jnp.any(grown != carry[0])
 
-    return jax.lax.while_loop(lambda carry: carry[1], grow, (found, jnp.array(True)))[0]
+    carry = found, jnp.array(True)
+    if len(found) <= _FEW_STATES:
+        # A known length lets a small problem be compiled as the light program that it is.
+        return jax.lax.fori_loop(1, len(found), lambda _, carry: grow(carry), carry)[0]
+    return jax.lax.while_loop(lambda carry: carry[1], grow, carry)[0]

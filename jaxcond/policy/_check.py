@@ -12,6 +12,7 @@ from .._device.precision import coarsest_dtype, on_device
 from .._device.tiles import even_size
 from .._errors import InputError
 from .._input.validation import count, key_or_default, positive
+from .._jaxpr.compiling import repeated
 from .._network.parameters import split_parameters
 from .._training.train import Progress
 from ..probes import UnbiasedDetails
@@ -49,6 +50,7 @@ Round = TypeVar("Round", Batches, Simulation)
 Measured = TypeVar("Measured")
 
 
+@repeated()
 def check(
     mdp: MDP | Simulator,
     policy: Policy,
@@ -162,7 +164,7 @@ def check(
     length = (
         Length(steps, True)
         if steps
-        else default_length(mdp, policy, None if estimator else gamma_t)
+        else default_length(mdp, exact.probabilities, None if estimator else gamma_t)
     )
     gradient = exact.gradient
     whole, cut = exact.update(gamma_t), exact.update(gamma_t, length.steps)

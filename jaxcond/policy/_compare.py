@@ -1,26 +1,29 @@
 """Both updates side by side: at one policy, around it, and through training."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._device.precision import float64_scope, on_device
 from .._input.validation import count, key_or_default, positive
-from .._jaxpr.compiling import filter_jit
+from .._jaxpr.compiling import filter_jit, repeated
+from .._network.parameters import join_parameters, split_parameters
 from .._training.optimizers import PlainDescent
 from ..report import Report
+from ._actions import Choice
 from ._analysis import Analysis, Field
 from ._check import check
 from ._compare_results import ComparisonDetails
-from ._estimators import reinforce
+from ._estimators import choices_along, step_weights, weighted_scores
 from ._mdp import MDP
 from ._parts import flat
 from ._policies import Policy
-from ._rollout import rollout
+from ._rollout import Episodes, rollout
 from ._sampled import chunk_size
 from ._train import MOST_UPDATES, train
 
@@ -29,7 +32,10 @@ _GRID, _REACH = 13, 3.0
 _VARIANCE_EPISODES = 2000
 _GAE_LAMBDA = 0.9
 
+_fold_in = filter_jit(jax.random.fold_in)
 
+
+@repeated()
 def compare(
     mdp: MDP,
     policy: Policy,
@@ -51,7 +57,7 @@ def compare(
     learning_rate = None if learning_rate is None else positive("learning_rate", learning_rate)
     trainable, estimator = options.get("trainable"), options.pop("estimator", None)
     reports = {
-        flag: check(mdp, policy, gamma_t=flag, key=jax.random.fold_in(key, flag), **options)
+        flag: check(mdp, policy, gamma_t=flag, key=_fold_in(key, np.uint32(flag)), **options)
         for flag in _NAMES
     }
     chosen, other = reports[bool(gamma_t)], reports[not gamma_t]
@@ -103,7 +109,8 @@ def _fields(exact: Analysis, flags: list[bool]) -> tuple[np.ndarray | None, dict
     fields = {}
     with float64_scope():
         for flag in flags:
-            leaves = jax.tree.leaves(_at_each(exact.field(flag), displacements))
+            field = dataclasses.replace(exact.field(flag), gamma_t=np.bool_(flag))
+            leaves = jax.tree.leaves(_at_each(field, displacements))
             fields[_NAMES[flag]] = np.hstack([np.reshape(leaf, (_GRID**2, -1)) for leaf in leaves])
     return centre[None] + offsets, fields
 
@@ -118,18 +125,22 @@ def _variances(
 ) -> dict[str, dict[str, float]]:
     """On the same episodes, of the length that the update with γ^t needs."""
     baseline = np.where(np.isfinite(exact.values), exact.values, 0)
+    # Each has the `form`, the `baseline` and the `gae_lambda` of `reinforce`.
     forms = {
-        "whole trajectory": {"form": "trajectory"},
-        "reward-to-go": {},
-        "with the true values as baseline": {"baseline": baseline},
-        f"GAE({_GAE_LAMBDA})": {"baseline": baseline, "gae_lambda": _GAE_LAMBDA},
-        "past rewards alone (mean 0)": {"form": "past"},
+        "whole trajectory": ("trajectory", None, None),
+        "reward-to-go": ("reward_to_go", None, None),
+        "with the true values as baseline": ("reward_to_go", baseline, None),
+        f"GAE({_GAE_LAMBDA})": ("reward_to_go", baseline, np.asarray(_GAE_LAMBDA)),
+        "past rewards alone (mean 0)": ("past", None, None),
     }
-    variants = [form | {"trainable": trainable} for form in forms.values()]
     chunk = min(chunk_size(steps, exact.layout.size), _VARIANCE_EPISODES)
-    keys = jax.random.split(key, max(2, min(_VARIANCE_EPISODES, 2**20 // steps) // chunk))
-    problem = on_device((mdp, policy))
-    parts = [np.asarray(_total_variances(*problem, variants, chunk, steps, part)) for part in keys]
+    chunks = max(2, min(_VARIANCE_EPISODES, 2**20 // steps) // chunk)
+    problem = on_device((mdp, *split_parameters(policy, trainable)))
+    with repeated(chunks):
+        parts = [
+            np.asarray(_total_variances(*problem, [*forms.values()], chunk, steps, part))
+            for part in _split(key, chunks)
+        ]
     totals = np.nan_to_num(np.mean(parts, axis=0), nan=np.inf, posinf=np.inf)
     return {
         form: dict(zip(_NAMES.values(), row.tolist(), strict=True))
@@ -139,18 +150,38 @@ def _variances(
 
 @filter_jit
 def _total_variances(
-    mdp: MDP, policy: Policy, variants: list[dict], episodes: int, steps: int, key: PRNGKeyArray
-) -> Array:
+    mdp: MDP,
+    parameters: PyTree,
+    rest: PyTree,
+    variants: list[tuple],
+    episodes: int,
+    steps: int,
+    key: PRNGKeyArray,
+) -> Float[Array, "variants 2"]:
+    policy = join_parameters(parameters, rest)
     drawn = rollout(mdp, policy, episodes=max(episodes, 2), steps=steps, key=key)
     singles = jax.tree.map(lambda part: part[:, None], drawn)
+    discount = jnp.asarray(mdp.discount, drawn.rewards.dtype)
 
-    def total(options: dict, gamma_t: Any) -> Array:
-        update = functools.partial(reinforce, policy, discount=mdp.discount, gamma_t=gamma_t)
-        updates = jax.vmap(functools.partial(update, **options))(singles)
-        return jnp.stack(
-            [leaf.var(axis=0, ddof=1).sum() for leaf in jax.tree.leaves(updates)]
-        ).sum()
+    def weights_of(variant: tuple, gamma_t: Array) -> Float[Array, "episodes steps"]:
+        return jax.vmap(lambda episode: step_weights(episode, discount, gamma_t, *variant))(drawn)
 
-    return jnp.stack(
-        [jax.lax.map(functools.partial(total, form), np.array([*_NAMES])) for form in variants]
-    )
+    def update(single: Episodes, weights: Float[Array, " steps"]) -> PyTree:
+        def choices(parameters: PyTree) -> Choice:
+            return choices_along(join_parameters(parameters, rest), single)
+
+        return weighted_scores(choices, parameters, single, lambda _: weights)
+
+    def total(weights: Float[Array, "episodes steps"]) -> Float[Array, ""]:
+        leaves = jax.tree.leaves(jax.vmap(update)(singles, weights))
+        return jnp.stack([leaf.var(axis=0, ddof=1).sum() for leaf in leaves]).sum()
+
+    # The forms differ only in their weights, so one loop body serves them all.
+    flags = np.array([*_NAMES])
+    weights = [jax.vmap(functools.partial(weights_of, variant))(flags) for variant in variants]
+    return jax.lax.map(total, jnp.concatenate(weights)).reshape(len(variants), -1)
+
+
+@filter_jit
+def _split(key: PRNGKeyArray, parts: int) -> list[PRNGKeyArray]:
+    return list(jax.random.split(key, parts))

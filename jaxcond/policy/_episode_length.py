@@ -7,12 +7,15 @@ import numpy as np
 from scipy import sparse
 
 from .._device.precision import float64_scope, to_float64
-from .._jaxpr.compiling import filter_jit
+from .._jaxpr.compiling import filter_jit, repeated
 from ._mdp import MDP
+from ._parts import PerAction
 from ._policies import Policy, action_probabilities
 
 _MOST_STEPS = 4096
 _NEGLIGIBLE = 1e-3
+
+_probabilities = filter_jit(action_probabilities)
 
 
 class Length(NamedTuple):
@@ -20,14 +23,18 @@ class Length(NamedTuple):
     is_enough: bool
 
 
-def default_length(mdp: MDP, policy: Policy, gamma_t: bool | None) -> Length:
+@repeated()
+def probabilities_of(mdp: MDP, policy: Policy) -> PerAction:
+    with float64_scope():
+        return np.asarray(_probabilities(*to_float64((mdp, policy))))
+
+
+def default_length(mdp: MDP, probabilities: PerAction, gamma_t: bool | None) -> Length:
     """Long enough for each state's visits to be complete, however rare or late they are.
 
     `gamma_t` is `None` for a user's estimator, which may weight a step in any way. Its episodes
     run to their end. If they do not end, they reach every state and outlast the discount.
     """
-    with float64_scope():
-        probabilities = np.asarray(filter_jit(action_probabilities)(*to_float64((mdp, policy))))
     onward, discount = _onward(mdp, probabilities), float(mdp.discount)
     start, needed = np.asarray(mdp.start), math.inf
     if gamma_t is not False and discount < 1:

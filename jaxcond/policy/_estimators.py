@@ -92,7 +92,7 @@ def _sums_ahead(terms: PerStep, decay: Array) -> PerStep:
     return jax.lax.scan(add, jnp.zeros((), terms.dtype), terms, reverse=True)[1]
 
 
-def _weights(
+def step_weights(
     episode: Episodes, discount: Array, gamma_t: Flag, form: str, baseline: Any, trace: Any
 ) -> PerStep:
     rewards = jnp.where(episode.mask, episode.rewards, 0).astype(discount.dtype)
@@ -137,7 +137,7 @@ def _reinforce(
 
     def weights(dtype: np.dtype) -> Array:
         options = discount.astype(dtype), gamma_t, form, baseline, trace
-        return jax.vmap(lambda episode: _weights(episode, *options))(episodes)
+        return jax.vmap(lambda episode: step_weights(episode, *options))(episodes)
 
     return weighted_scores(choices, parameters, episodes, weights)
 

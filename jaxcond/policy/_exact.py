@@ -35,8 +35,26 @@ class Credits(NamedTuple):
     actions: PerAction
 
 
-def _evaluate(chain: Chain) -> tuple[PerState, Mask, Solve]:
-    """Values without a horizon, the states that collect rewards forever, and the solver."""
+class _Solved(NamedTuple):
+    """Without a horizon: the values, the states that collect rewards forever, and the solver."""
+
+    values: PerState
+    endless: Mask
+    solve: Solve
+
+
+class _Recursed(NamedTuple):
+    """The values at the start, and those after each step up to the horizon."""
+
+    values: PerState
+    later: Float[Array, "steps states"]
+
+
+def _valued(chain: Chain) -> _Solved | _Recursed:
+    return _solved(chain) if chain.mdp.horizon is None else _backward(chain)
+
+
+def _solved(chain: Chain) -> _Solved:
     require_memory(
         4 * chain.mdp.states**2 * chain.policy.dtype.itemsize,
         f"A linear solve over {chain.mdp.states:,} states",
@@ -51,11 +69,10 @@ def _evaluate(chain: Chain) -> tuple[PerState, Mask, Solve]:
     )
     solve, too_long = chain.solver(kept, discount)
     values = jnp.where(too_long, 0, solve(rewards.sum(axis=1), False))
-    return values, endless | too_long, solve
+    return _Solved(values, endless | too_long, solve)
 
 
-def _backward(chain: Chain) -> tuple[PerState, Float[Array, "steps states"]]:
-    """The values at the start, and those after each step up to the horizon."""
+def _backward(chain: Chain) -> _Recursed:
     # Differentiating keeps a value for each action at each step.
     require_memory(
         4 * (chain.mdp.horizon or 0) * chain.policy.size * chain.policy.dtype.itemsize,
@@ -67,7 +84,7 @@ def _backward(chain: Chain) -> tuple[PerState, Float[Array, "steps states"]]:
         return jnp.sum(chain.policy * chain.action_values(values), axis=1), values
 
     last = jnp.zeros_like(chain.policy[:, 0])
-    return jax.lax.scan(earlier, last, length=chain.mdp.horizon, reverse=True)
+    return _Recursed(*jax.lax.scan(earlier, last, length=chain.mdp.horizon, reverse=True))
 
 
 def _advantages(chain: Chain, values: PerState) -> PerAction:
@@ -91,28 +108,31 @@ def _infinite(chain: Chain, values: PerState, endless: Mask) -> PerState:
     return values + jax.lax.cond(endless.any(), signed, lambda: jnp.zeros_like(values))
 
 
+def _returns(chain: Chain, valued: _Solved | _Recursed) -> tuple[Float[Array, ""], PerState]:
+    """J and the state values, which are infinite where rewards go on forever."""
+    state_values, start = valued.values, jnp.asarray(chain.mdp.start)
+    if isinstance(valued, _Solved):
+        state_values = _infinite(chain, state_values, valued.endless)
+    return start @ jnp.where(start > 0, state_values, valued.values), state_values
+
+
 @filter_jit
 def evaluate(mdp: MDP, policy: Policy) -> tuple[Float[Array, ""], PerState, Faults]:
     """J, the state values, and the faults."""
     with full_products():
         chain = Chain.of(mdp, action_probabilities(mdp, policy))
-        endless = none = jnp.zeros(mdp.states, bool)
-        if mdp.horizon is None:
-            state_values, endless, _ = _evaluate(chain)
-            finite, state_values = state_values, _infinite(chain, state_values, endless)
-        else:
-            finite = state_values = _backward(chain)[0]
-        start = jnp.asarray(chain.mdp.start)
-        total = start @ jnp.where(start > 0, state_values, finite)
-    faults = Faults(undefined_states(chain.policy), _visited(chain, endless[None])[0], none)
-    return total, state_values, faults
+        valued = _valued(chain)
+        total, state_values = _returns(chain, valued)
+    none = jnp.zeros(mdp.states, bool)
+    endless = _visited(chain, valued.endless[None])[0] if isinstance(valued, _Solved) else none
+    return total, state_values, Faults(undefined_states(chain.policy), endless, none)
 
 
-def _credits(chain: Chain, gamma_t: Flag) -> tuple[Credits, Faults]:
+def _credits(chain: Chain, valued: _Solved | _Recursed, gamma_t: Flag) -> tuple[Credits, Faults]:
     start, discount = jnp.asarray(chain.mdp.start), jnp.asarray(chain.mdp.discount)
     undefined, none = undefined_states(chain.policy), jnp.zeros(chain.mdp.states, bool)
     weight = jnp.where(gamma_t, discount, 1)
-    if chain.mdp.horizon is not None:
+    if isinstance(valued, _Recursed):
 
         def later(carry: tuple[PerState, Credits], values: PerState) -> tuple[tuple, None]:
             mass, total = carry
@@ -121,10 +141,10 @@ def _credits(chain: Chain, gamma_t: Flag) -> tuple[Credits, Faults]:
             return (weight * chain.spread(mass), total), None
 
         begin = start, Credits(jnp.zeros_like(start), jnp.zeros_like(chain.policy))
-        total = jax.lax.scan(jax.checkpoint(later), begin, _backward(chain)[1])[0][1]
+        total = jax.lax.scan(jax.checkpoint(later), begin, valued.later)[0][1]
         return total, Faults(undefined, none, none)
 
-    state_values, endless_return, solve = _evaluate(chain)
+    state_values, endless_return, solve = valued
     advantages = _advantages(chain, state_values)
 
     def discounted() -> tuple[PerState, Mask]:
@@ -149,15 +169,33 @@ def _credits(chain: Chain, gamma_t: Flag) -> tuple[Credits, Faults]:
 def expected_update(
     mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: Flag
 ) -> tuple[PyTree, Faults, Credits]:
+    return _expected(mdp, parameters, rest, gamma_t)[:3]
+
+
+def objective_and_update(
+    mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: Flag
+) -> tuple[Float[Array, ""], PyTree, Faults]:
+    """Both from one factorisation."""
+    update, faults, _, chain, valued = _expected(mdp, parameters, rest, gamma_t)
+    with full_products():
+        return _returns(chain, valued)[0], update, faults
+
+
+def _expected(
+    mdp: MDP, parameters: PyTree, rest: PyTree, gamma_t: Flag
+) -> tuple[PyTree, Faults, Credits, Chain, _Solved | _Recursed]:
     with full_products():
         probabilities, pull_back = jax.vjp(
             lambda parameters: action_probabilities(mdp, join_parameters(parameters, rest)),
             parameters,
         )
-        credits, faults = _credits(Chain.of(mdp, probabilities), gamma_t)
+        chain = Chain.of(mdp, probabilities)
+        valued = _valued(chain)
+        credits, faults = _credits(chain, valued, gamma_t)
         (update,) = pull_back(credits.actions)
     is_endless = jnp.any(faults.endless_return | faults.endless_update)
-    return jax.tree.map(lambda leaf: jnp.where(is_endless, jnp.inf, leaf), update), faults, credits
+    update = jax.tree.map(lambda leaf: jnp.where(is_endless, jnp.inf, leaf), update)
+    return update, faults, credits, chain, valued
 
 
 def describe_endless(faults: Faults) -> str | None:

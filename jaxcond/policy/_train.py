@@ -10,13 +10,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from .._device.precision import on_device
 from .._errors import InputError
 from .._input.validation import count, random_key
+from .._jaxpr.compiling import repeated
 from .._network.parameters import join_parameters, split_parameters
 from .._training.loop import Step
 from .._training.optimizers import Optimizer
 from .._training.train import Progress, follow
-from ._episode_length import default_length
+from ._episode_length import default_length, probabilities_of
 from ._estimators import Estimator, Reinforce, SampledUpdate
-from ._exact import Flag, evaluate, expected_update, require_finite
+from ._exact import Flag, evaluate, objective_and_update, require_finite
 from ._mdp import MDP, MOST_STEPS, checked_mdp
 from ._policies import Policy
 
@@ -45,10 +46,12 @@ class _Ascent(eqx.Module):
         def loss(parameters: PyTree) -> Array:
             return -evaluate(self.mdp, join_parameters(parameters, self.rest))[0]
 
-        total, _, faults = evaluate(self.mdp, join_parameters(parameters, self.rest))
         if self.sampled is None or self.key is None:
-            update, faults, _ = expected_update(self.mdp, parameters, self.rest, self.gamma_t)
+            total, update, faults = objective_and_update(
+                self.mdp, parameters, self.rest, self.gamma_t
+            )
         else:
+            total, _, faults = evaluate(self.mdp, join_parameters(parameters, self.rest))
             sampled = dataclasses.replace(self.sampled, parameters=parameters)
             update = sampled(jax.random.fold_in(self.key, step))
         gradient = jax.tree.map(jnp.negative, update)
@@ -56,6 +59,7 @@ class _Ascent(eqx.Module):
         return Step(gradient, (total, faults), extra=extra)
 
 
+@repeated()
 def train(
     mdp: MDP,
     policy: Policy,
@@ -86,14 +90,16 @@ def train(
         key = random_key(key)
         if episode_steps is None:
             # Episodes often grow longer as a policy learns.
-            length = default_length(mdp, policy, None if estimator else bool(gamma_t))
+            start = probabilities_of(mdp, policy)
+            length = default_length(mdp, start, None if estimator else bool(gamma_t))
             episode_steps = max(length.steps, min(256, mdp.horizon or 256))
         own = Reinforce(mdp.discount, np.bool_(gamma_t), trainable)
         sizes = count("episodes", episodes), count("episode_steps", episode_steps, most=MOST_STEPS)
         sampled = SampledUpdate(mdp, None, rest, estimator or own, *sizes)
     rule = _Ascent(on_device(mdp), rest, np.bool_(gamma_t), sampled, key)
     # No step is taken yet. This loop is the one that trains, so it compiles only once.
-    _, (_, faults) = follow(rule, parameters, optimizer, 0)[1].stored()
+    with repeated(steps + 1):
+        _, (_, faults) = follow(rule, parameters, optimizer, 0)[1].stored()
     require_finite(jax.tree.map(lambda leaf: leaf[0], faults))
     parameters, recorder = follow(rule, parameters, optimizer, steps, progress=progress)
     stored, (objectives, _) = recorder.stored()

@@ -226,6 +226,34 @@ def test_each_form_lowers_the_variance():
     assert variances[:4] == sorted(variances[:4], reverse=True) and variances[4] > 0
 
 
+@pytest.mark.slow
+def test_the_variances_are_those_of_reinforce():
+    details = policy.compare(PROCESS, TABLE, training_steps=1, key=KEY).details
+    steps, values = details.updates["with γ^t"].steps, policy.values(PROCESS, TABLE)
+    batch = policy.rollout(PROCESS, TABLE, episodes=8000, steps=steps, key=jax.random.key(1))
+    singles = jax.tree.map(lambda part: part[:, None], batch)
+    forms = {
+        "reward-to-go": {},
+        "whole trajectory": {"form": "trajectory"},
+        "GAE(0.9)": {"baseline": values, "gae_lambda": 0.9},
+    }
+
+    def variance(**options):
+        update = jax.vmap(lambda one: policy.reinforce(TABLE, one, DISCOUNT, **options))
+        return np.var(update(singles).logits, axis=0).sum()
+
+    for name, options in forms.items():
+        assert details.variances[name]["with γ^t"] == pytest.approx(variance(**options), rel=0.15)
+    dropped = details.variances["reward-to-go"]["without γ^t"]
+    assert dropped == pytest.approx(variance(gamma_t=False), rel=0.15)
+
+
+def test_a_gross_asymmetry_needs_no_estimate_of_rounding(compilations):
+    report = policy.check(*examples.random_mdp(states=5, actions=2, key=KEY), gamma_t=False)
+    assert report.conditions["conservative"].holds is False
+    assert compilations and not any("rounding" in name for name in compilations)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
