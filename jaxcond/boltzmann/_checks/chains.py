@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..._device.precision import full_products, on_device
-from ..._jaxpr.compiling import filter_jit
+from ..._jaxpr.compiling import LOOP_STEPS, filter_jit, repeated
 from ..._stats.estimate import student_quantile
 from .._machines.machine import AbstractMachine, in_one_dtype
 from .._machines.patterns import Patterns
-from .._sampling.gibbs import Colouring, Held, States, find_colouring, sweeper_for
+from .._sampling.gibbs import Colouring, Held, States, find_colouring, noise_at, sweeper_for
 from .._sampling.modes import MeanField, Modes, entropies
 from .events import Chances, event_chances, rows_with
 
@@ -20,6 +20,8 @@ Groups = Bool[np.ndarray, "groups units size"]
 
 GROUPS, _DATA_GROUPS = 16, 4
 _SETTLING_SWEEPS, _STRETCH_SWEEPS = 5, 10
+# The burn-in and the measuring of a check together, in runs of `sweeps`.
+_USUAL_RUNS = 8
 # Added to a unit's variance, so that one that almost never flips does not look stuck.
 _QUIET = 0.01
 # A mode with at most this share of the mass is left out, and widens the intervals instead.
@@ -158,7 +160,8 @@ class Chains:
         held = np.arange(self.model.units) < self.model.visible * (clamp or self.is_clamped)
         key = jax.random.key(self.generator.integers(2**31))
         arguments: tuple = held, states, np.int32(sweeps), np.float32(self.typical), key
-        ends, sums = _run(*self.fixed, *arguments)
+        with repeated(_USUAL_RUNS * self.sweeps / LOOP_STEPS):
+            ends, sums = _run(*self.fixed, *arguments)
         return np.array(ends, bool), _Averages(*(np.asarray(part, float) / sweeps for part in sums))
 
     def _mass_bounds(self, averages: _Averages) -> Float[np.ndarray, " chains"]:
@@ -231,7 +234,7 @@ def _run(
 
     def advance(index: Array, carry: tuple) -> tuple:
         states, (statistics, means, squares), lost = carry
-        states = sweeper.sweep(states, jax.random.fold_in(key, index), None, held)
+        states = sweeper.sweep(states, noise_at(key, index), None, held)
         new = measure(states)
         # Kahan's sum. A plain one would round a unit that is nearly always on to always on.
         added = statistics + (new[0] + lost)

@@ -9,6 +9,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import coarsest_dtype, float64_scope, to_float64, to_numpy
 from ..._device.tiles import by_device
 from ..._input.validation import count, host_generator, key_or_default, positive, real_array
+from ..._jaxpr.compiling import repeated
 from ...report import Condition, Report, Verdict
 from .._machines.limits import require_chains, sweep_work
 from .._machines.machine import AbstractMachine, checked_machine
@@ -36,6 +37,7 @@ _MOST_STUCK = 0.2
 _DEFAULT_SWEEPS, _LOOKS = 500, (1, 4, 16, 64)
 
 
+@repeated()
 def check(
     model: AbstractMachine,
     data: Shaped[ArrayLike, "rows visible"],

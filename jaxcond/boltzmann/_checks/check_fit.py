@@ -8,6 +8,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 
 from ..._device.tiles import by_device
 from ..._input.validation import count, key_or_default, one_of, positive
+from ..._jaxpr.compiling import jit, repeated
 from ..._training.train import Progress
 from ...report import Report
 from .._fitting.fit import DEFAULT_STEPS, default_batch_size, fit
@@ -25,6 +26,7 @@ _SECOND_STEPS, _SECOND_SWEEPS = 12_000, 2
 _LEVEL = 0.01
 
 
+@repeated()
 def check_fit(
     model: AbstractMachine,
     data: Shaped[ArrayLike, "rows visible"],
@@ -82,7 +84,7 @@ def check_fit(
             history[done + step] = kl(current, data, weights=weights)
 
     def attempt(start: AbstractMachine, done: int, steps: int, sweeps: int) -> Report:
-        keys, level = jax.random.split(jax.random.fold_in(key, done)), _LEVEL / (1 + may_go_on)
+        keys, level = _keys_from(key, done), _LEVEL / (1 + may_go_on)
         callback = functools.partial(watch, done=done, total=done + steps)
         options: dict[str, Any] = {"sweeps": sweeps, "callback": callback, **shared}
         fitted = fit(
@@ -106,3 +108,9 @@ def check_fit(
         f"visible and {model.hidden} hidden units to {np.shape(data)[0]} rows ({method})."
     )
     return report.with_notes([note])
+
+
+@jit
+def _keys_from(key: PRNGKeyArray, step: int) -> tuple[PRNGKeyArray, ...]:
+    """The fit's and the check's."""
+    return tuple(jax.random.split(jax.random.fold_in(key, step)))

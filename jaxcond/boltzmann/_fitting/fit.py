@@ -11,6 +11,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, Shaped
 from ..._device.precision import float64_scope, on_device, to_float64, to_numpy
 from ..._errors import InputError
 from ..._input.validation import count, key_or_default, one_of, positive
+from ..._jaxpr.compiling import repeated
 from ..._training.loop import run_chunks
 from ..._training.optimizers import Optimizer, checked_optimizer
 from .._machines.limits import MOST_STEPS, require_chains, sweep_work
@@ -19,7 +20,7 @@ from .._machines.patterns import Patterns
 from .._machines.penalty import pull
 from .._sampling.gibbs import find_colouring
 from .._summed.exact import clamped_phase, free_phase, require_clamped, require_exact
-from .._summed.minimize import CONVERGED, Point, minimize
+from .._summed.minimize import CONVERGED, EVALUATIONS, Point, minimize
 from .centred import CentredAdam, with_matched_biases
 from .contrastive import Contrast, bounds_of, first_chains
 from .matching import match_moments, rounds_for
@@ -32,6 +33,7 @@ _REPORTS = 50
 _BATCH_SIZES, _BATCH_WORK = (100, 1000), 10**7
 
 
+@repeated()
 def fit(
     model: Machine,
     data: Shaped[ArrayLike, "rows visible"],
@@ -121,7 +123,7 @@ def fit(
     elif optimizer is not None:
         raise InputError(f'`optimizer` is for the methods "cd" and "pcd", not {method!r}.')
     else:
-        with float64_scope():
+        with float64_scope(), repeated(EVALUATIONS * (10 if model.hidden else 1)):
             precise = require_exact(to_float64(model))
             require_clamped(model, patterns)
             vector = (_maximise if method == "exact" else _alternate)(

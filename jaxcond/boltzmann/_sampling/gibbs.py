@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -21,6 +22,8 @@ from .._machines.restricted import RBM
 States = Float[Array, "units chains"]
 # The units that stay as they are.
 Held = Bool[Array, " units"] | None
+# Gives uniform numbers of a shape, once for each sweep.
+Noise = Callable[[tuple[int, ...]], Array]
 
 _BLOCK = 16
 _SMALL, _MOST_COLOURS = 32, 12
@@ -30,11 +33,13 @@ class Heat(NamedTuple):
     """Each chain's inverse temperature, and fields that are added after it is applied."""
 
     beta: Float[Array, " chains"]
-    fields: States
+    fields: States | None = None
 
 
 def _heated(heat: Heat | None, part: Any, fields: Array) -> Array:
-    return fields if heat is None else fields * heat.beta[None] + heat.fields[part]
+    if heat is None:
+        return fields
+    return fields * heat.beta[None] + (0 if heat.fields is None else heat.fields[part])
 
 
 def draw(fields: Array, noise: Array) -> Array:
@@ -48,7 +53,7 @@ def _keep(held: Held, part: Any, old: Array, new: Array) -> Array:
 class AbstractSweeper(eqx.Module):
     @abc.abstractmethod
     def sweep(
-        self, states: States, key: PRNGKeyArray, heat: Heat | None, held: Held = None
+        self, states: States, source: Noise, heat: Heat | None, held: Held = None
     ) -> States: ...
 
     @abc.abstractmethod
@@ -57,7 +62,7 @@ class AbstractSweeper(eqx.Module):
 
     def run(self, states: States, key: PRNGKeyArray, sweeps: Any, held: Held = None) -> States:
         def advance(index: Array, states: States) -> States:
-            return self.sweep(states, jax.random.fold_in(key, index), None, held)
+            return self.sweep(states, noise_at(key, index), None, held)
 
         return jax.lax.fori_loop(jnp.int32(0), sweeps, advance, states)
 
@@ -68,10 +73,8 @@ class _Layers(AbstractSweeper):
 
     model: RBM
 
-    def sweep(
-        self, states: States, key: PRNGKeyArray, heat: Heat | None, held: Held = None
-    ) -> States:
-        model, noise = self.model, uniform(key, states.shape)
+    def sweep(self, states: States, source: Noise, heat: Heat | None, held: Held = None) -> States:
+        model, noise = self.model, source(states.shape)
         seen, unseen = slice(model.visible), slice(model.visible, None)
         first = draw(_heated(heat, seen, model.visible_fields(states[unseen].T).T), noise[seen])
         first = _keep(held, seen, states[seen], first)
@@ -92,19 +95,17 @@ class _Dense(AbstractSweeper):
     weights: Float[Array, "units units"]
     biases: Float[Array, " units"]
 
-    def sweep(
-        self, states: States, key: PRNGKeyArray, heat: Heat | None, held: Held = None
-    ) -> States:
+    def sweep(self, states: States, source: Noise, heat: Heat | None, held: Held = None) -> States:
         units = len(states)
         size = even_size(units, _BLOCK)
         blocks = -(-units // size)
         extra = (0, blocks * size - units)
         weights, biases = jnp.pad(self.weights, (extra, extra)), jnp.pad(self.biases, extra)
         # A unit turns on when its field passes this, so that the inner loop only compares.
-        noise = uniform(key, (blocks * size, states.shape[1])).astype(states.dtype)
+        noise = source((blocks * size, states.shape[1])).astype(states.dtype)
         bars = jnp.log(noise / (1 - noise))
         if heat is not None:
-            bars -= jnp.pad(heat.fields, (extra, (0, 0)))
+            bars -= 0 if heat.fields is None else jnp.pad(heat.fields, (extra, (0, 0)))
             bars = jnp.where(bars == 0, 0, bars / heat.beta[None])
         states = jnp.pad(states, (extra, (0, 0)))
         if held is not None:
@@ -155,10 +156,8 @@ class _Coloured(AbstractSweeper):
         terms = [w[:, None] * states.at[rows].get(mode="promise_in_bounds") for w, rows in pairs]
         return functools.reduce(jnp.add, terms)
 
-    def sweep(
-        self, states: States, key: PRNGKeyArray, heat: Heat | None, held: Held = None
-    ) -> States:
-        noise, first = uniform(key, states.shape), 0
+    def sweep(self, states: States, source: Noise, heat: Heat | None, held: Held = None) -> States:
+        noise, first = source(states.shape), 0
         for colour, units in enumerate(self.colouring.units):
             fields = self._inputs(colour, states) + self.biases[units, None]
             new = draw(_heated(heat, units, fields), noise[first : first + len(units)])
@@ -169,10 +168,12 @@ class _Coloured(AbstractSweeper):
 
     def scores(self, states: States) -> Array:
         pairs = [
-            jnp.sum(states[units] * self._inputs(colour, states), axis=0) / 2
+            jnp.sum(states[units] * self._inputs(colour, states), axis=0)
             for colour, units in enumerate(self.colouring.units)
         ]
-        return functools.reduce(jnp.add, pairs) + self.biases @ states
+        # Of two colours, each has an end of every edge.
+        edges = pairs[1] if len(pairs) == 2 else functools.reduce(jnp.add, pairs) / 2
+        return edges + self.biases @ states
 
 
 def find_colouring(model: AbstractMachine, *, is_fixed: bool = True) -> Colouring | None:
@@ -219,6 +220,10 @@ def sweeper_for(model: AbstractMachine, colouring: Colouring | None) -> Abstract
     parts = zip(colouring.units, colouring.neighbours, colouring.is_real, strict=True)
     edges = tuple(jnp.where(real, weights[units[None], rows], 0) for units, rows, real in parts)
     return _Coloured(colouring, edges, biases)
+
+
+def noise_at(key: PRNGKeyArray, index: Int[Array, ""]) -> Noise:
+    return functools.partial(uniform, jax.random.fold_in(key, index))
 
 
 def coin_flips(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> States:

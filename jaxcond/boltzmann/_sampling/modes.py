@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import special
 
 from ..._device.precision import to_float64
@@ -53,10 +53,12 @@ class MeanField:
     def climb(self, means: Means, biases: Float[np.ndarray, " units"], gain: float = 1) -> Means:
         means = means.copy()
         for _ in range(_PASSES):
-            before = means.copy()
+            moved = 0.0
             for part, weights, others in self.blocks:
-                means[part] = special.expit(gain * (weights @ means[others] + biases[part, None]))
-            if np.abs(means - before).max() < 1e-2:
+                # The logistic function, several times as fast as SciPy's.
+                new = (1 + np.tanh(gain / 2 * (weights @ means[others] + biases[part, None]))) / 2
+                moved, means[part] = max(moved, np.abs(new - means[part]).max()), new
+            if moved < 1e-2:
                 break
         return means
 
@@ -90,7 +92,7 @@ def find_modes(model: AbstractMachine, generator: np.random.Generator) -> Modes:
     work = _PASSES * moves.shape[1] * sum(weights.size for _, weights, _ in field.blocks)
     tried = np.empty((units, 0))
     for _ in range(int(np.clip(_MOST_WORK / work, 1, _MOST_ROUNDS))):
-        fresh = [k for k in range(len(modes.log_masses[:4])) if _is_new(modes.means[:, k], tried)]
+        fresh = [k for k, mode in enumerate(modes.means.T[:4]) if _differs(mode, tried).all()]
         if not fresh:
             break
         base = modes.means[:, fresh[:1]]
@@ -102,13 +104,14 @@ def find_modes(model: AbstractMachine, generator: np.random.Generator) -> Modes:
     return modes
 
 
-def _is_new(point: Float[np.ndarray, " units"], known: Means) -> bool:
-    return bool(np.all(np.abs(known - point[:, None]).max(axis=0) > _SAME_MODE))
+def _differs(point: Float[np.ndarray, " units"], others: Means) -> Bool[np.ndarray, " points"]:
+    return np.abs(others - point[:, None]).max(axis=0) > _SAME_MODE
 
 
 def _distinct(field: MeanField, means: Means) -> Modes:
     log_masses, kept = field.log_masses(means), []
-    for index in np.argsort(-log_masses):
-        if len(kept) < _MOST_MODES and _is_new(means[:, index], means[:, kept]):
-            kept.append(index)
+    left = np.argsort(-log_masses)
+    while len(left) and len(kept) < _MOST_MODES:
+        kept.append(left[0])
+        left = left[_differs(means[:, left[0]], means[:, left])]
     return Modes(means[:, kept], log_masses[kept])

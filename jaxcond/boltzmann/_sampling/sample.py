@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import jax
@@ -116,7 +117,8 @@ def _temper(
 
     def advance(index: Array, states: States) -> States:
         sweep_key, swap_key = jax.random.split(jax.random.fold_in(key, index))
-        states = sweeper.sweep(states, sweep_key, Heat(beta, jnp.zeros_like(states)), held)
+        noise = functools.partial(uniform, sweep_key)
+        states = sweeper.sweep(states, noise, Heat(beta), held)
         scores = sweeper.scores(states).reshape(replicas, -1)
         # Even and odd pairs take turns, and the two partners of a pair share one draw.
         partners = jnp.clip(rungs + jnp.where((rungs + index) % 2, -1, 1), 0, replicas - 1)

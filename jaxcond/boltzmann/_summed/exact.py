@@ -12,7 +12,7 @@ from ..._device.memory import require_memory
 from ..._device.precision import float64_scope, full_products, to_float64
 from ..._device.tiles import by_device
 from ..._errors import InputError
-from ..._jaxpr.compiling import jit
+from ..._jaxpr.compiling import jit, repeated
 from .._machines.limits import require_weights
 from .._machines.machine import AbstractMachine, Vector, checked_machine, in_one_dtype
 from .._machines.patterns import Patterns, binary
@@ -170,6 +170,7 @@ def require_clamped(model: AbstractMachine, data: Patterns) -> None:
         )
 
 
+@repeated()
 def kl(
     model: AbstractMachine,
     data: Shaped[ArrayLike, "rows visible"],

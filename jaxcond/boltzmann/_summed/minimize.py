@@ -17,6 +17,8 @@ Point = Float[np.ndarray, " parameters"]
 Target = Point | Patterns
 
 CONVERGED = 1e-8
+# About so many sums are taken in a search, and ten times as many with hidden units.
+EVALUATIONS = 100
 _NEWTON_STEPS = 30
 
 

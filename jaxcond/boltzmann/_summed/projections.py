@@ -8,15 +8,17 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 from ..._device.precision import float64_scope, to_float64
 from ..._errors import InputError
 from ..._input.validation import real_array
+from ..._jaxpr.compiling import repeated
 from .._machines.general import BoltzmannMachine
 from .._machines.limits import require_weights
 from .._machines.machine import AbstractMachine, Machine, checked_machine
 from .._machines.patterns import Patterns
 from .._machines.restricted import RBM
 from .exact import clamped_phase, compiled, require_clamped, require_exact, second_moments
-from .minimize import CONVERGED, minimize
+from .minimize import CONVERGED, EVALUATIONS, minimize
 
 
+@repeated()
 def data_projection(
     model: AbstractMachine,
     data: Shaped[ArrayLike, "rows visible"],
@@ -45,6 +47,7 @@ def _restricted_moments(model: RBM, data: Patterns) -> Array:
     return second_moments(means, jnp.asarray(data.shares))
 
 
+@repeated(EVALUATIONS)
 def model_projection(model: Machine, moments: Float[ArrayLike, "units units"]) -> Machine:
     """The machine p with `model`'s edges that has the least KL(r‖p), for any r with these moments.
 
