@@ -25,7 +25,7 @@ _EXACT_CELLS = (
     "The cells are taken as exact: in means of noisy measurements, noise alone often does this. "
     "Give the single ratings to `conjoint.check_ratings`, or to the command one rating a line."
 )
-UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
+_UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
 _AXIOMS = (
     "Independence and double cancellation are necessary only. Scales that are unique up to origins "
     "and one unit also need restricted solvability, the Archimedean property, and a weak order "
@@ -158,8 +158,17 @@ def decide(
     elif scales is not None:
         conditions["additive"] = Condition(True, 0, 0, "exact", "The scales reproduce the order.")
     else:
-        conditions["additive"] = Condition.undecided(UNSOLVED, "exact")
+        conditions["additive"] = Condition.undecided(_UNSOLVED, "exact")
     return conditions, scales, details
+
+
+def judge_significant_order(additive: Condition, level: float) -> tuple[Verdict, str] | None:
+    """The verdict, unless `decide` found the significant differences to be additive."""
+    if additive.holds is None:
+        return "undecided", _UNSOLVED
+    if additive.holds:
+        return None
+    return "breaks", f"Differences that are significant together at level {level:g} sum to 0 < 0."
 
 
 def with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetails:
@@ -175,7 +184,7 @@ def _check_exact(values: np.ndarray, blank: CheckDetails, ties_are_equal: bool) 
     program = Program(order)
     conditions, scales, details = decide(program, blank, _EXACT_CELLS)
     verdict: Verdict = "undecided"
-    reason, error = UNSOLVED, None
+    reason, error = _UNSOLVED, None
     if scales is not None:
         verdict, reason, error = "holds", "The scales reproduce every comparison exactly.", 0.0
         row_range, column_range = np.split(program.ranges(scales), split)
@@ -221,12 +230,8 @@ def _check_proportions(
     worst = float(cells[row, column])
     bound = error + sampling_radius(counts[counts > 0], level)
     details = dataclasses.replace(details, misfit_bound=bound, cell_bound=worst, level=level)
-    verdict: Verdict = "undecided"
-    if details.certificate is not None:
-        verdict = "breaks"
-        reason = f"Differences that are significant together at level {level:g} sum to 0 < 0."
-    elif conditions["additive"].holds is None:
-        reason = UNSOLVED
+    if settled := judge_significant_order(conditions["additive"], level):
+        verdict, reason = settled
     else:
         details = with_scales(details, scales)
         part = f"the cell ({details.rows[row]}, {details.columns[column]})"

@@ -15,6 +15,7 @@ _LARGEST_SCALE = 2**52
 _SOLVED, _INFEASIBLE = 0, 2
 # Small programs are solved several at once, since a call costs more than their solution.
 _UNKNOWNS_AT_ONCE = 600
+_FIRST_LINKS, _ADDED_LINKS = 1000, 300
 
 
 @final
@@ -51,15 +52,12 @@ class Program:
         basis, directions = self._free_directions()
         if not basis.size:
             return None
-        gaps = self._gaps(self.strict) @ directions
-        result = optimize.linprog(
-            np.ravel(gaps.sum(0)), A_ub=-gaps, b_ub=-np.ones(len(self.strict)), bounds=(None, None)
-        )
-        if result.status != _SOLVED:
+        point = _separating(self._gaps(self.strict) @ directions)
+        if point is None:
             return None
         # Rounding moves a gap by a bounded amount, which a large enough multiple absorbs.
         for power in range(40):
-            whole = [round(value * 2**power) for value in result.x[: basis.shape[1]].tolist()]
+            whole = [round(value * 2**power) for value in point[: basis.shape[1]].tolist()]
             scales = basis @ np.array(whole, object)
             if max(map(abs, scales)) >= _LARGEST_SCALE:
                 break
@@ -106,6 +104,28 @@ class Program:
         divisor, cells = math.gcd(*joined.values()), [(r, c) for r, c in self.order.cells.tolist()]
         found = [(cells[a], cells[b], w // divisor) for (a, b), w in sorted(joined.items())]
         return found if self.order.is_refuted_by(found) else None
+
+
+def _separating(gaps: Any) -> Float[np.ndarray, " size"] | None:
+    """A point at which every gap is at least 1, if one is found.
+
+    Few of very many gaps bind. So it starts with a sample, and adds those that are most violated.
+    """
+    # With unknowns for cuts as well, a sample would leave most of them free.
+    stride = 1 + gaps.shape[0] // max(_FIRST_LINKS, 8 * gaps.shape[1])
+    used = np.arange(0, gaps.shape[0], stride)
+    while True:
+        part = gaps[used]
+        result = optimize.linprog(
+            np.ravel(part.sum(0)), A_ub=-part, b_ub=-np.ones(len(used)), bounds=(None, None)
+        )
+        if result.status != _SOLVED:
+            return None
+        sizes = gaps @ result.x
+        violated = np.setdiff1d(np.flatnonzero(sizes < 1 - 1e-6), used)
+        if not len(violated):
+            return result.x
+        used = np.union1d(used, violated[np.argsort(sizes[violated])[:_ADDED_LINKS]])
 
 
 def _minima(rows: Any, costs: Float[np.ndarray, "costs size"]) -> Float[np.ndarray, " costs"]:

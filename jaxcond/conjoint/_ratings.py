@@ -13,7 +13,7 @@ from .._device.precision import coarsest_dtype, epsilon
 from .._errors import InputError
 from .._input.validation import entry, positive
 from ..report import Condition, Report, Verdict
-from ._check import UNSOLVED, as_numbers, decide, report_of, with_scales
+from ._check import as_numbers, decide, judge_significant_order, report_of, with_scales
 from ._differences import Differences, Pairs
 from ._order import PairwiseOrder
 from ._program import Program
@@ -87,12 +87,8 @@ def check_ratings(
     error = _share(reversal / 2, _spread(present, differences.rise))
     bound = _share(_least_reversal(present, differences.rise + margins)[0] / 2, spread)
     details = dataclasses.replace(details, cell_bound=bound, spread=spread)
-    verdict: Verdict = "undecided"
-    if details.certificate is not None:
-        verdict = "breaks"
-        reason = f"Differences that are significant together at level {level:g} sum to 0 < 0."
-    elif conditions["additive"].holds is None:
-        reason = UNSOLVED
+    if settled := judge_significant_order(conditions["additive"], level):
+        verdict, reason = settled
     else:
         details = with_scales(details, np.split(scales, [len(table)]))
         verdict, reason = _judge_unrefuted(details, bound, tolerance)
