@@ -1,5 +1,6 @@
 """The `jaxcond` command. Each topic is imported only when its command runs."""
 
+import atexit
 import gc
 import inspect
 import io
@@ -73,6 +74,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Importing and tracing make millions of objects, which the collector would walk many times.
     gc.set_threshold(200_000, 100)
+    # It would also walk them all as Python exits, which takes longer than a small check.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="jaxcond")
     except InputError as error:

@@ -1,10 +1,10 @@
 """Each result, once inside its conditions and once with one broken on purpose."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -12,6 +12,8 @@ from jaxtyping import PRNGKeyArray
 from scipy.spatial.distance import pdist
 
 from .. import boltzmann, conjoint, deep_linear, mds, nn, ntk, policy, readout, scaling
+from .._training.overlap import may_use_threads
+from .._training.train import Progress
 from ..report import Report
 
 
@@ -60,13 +62,20 @@ def _tangent_kernel(inside: bool, seed: int) -> Outcome:
     return _worst("output", report, report.details.predicted, report.details.outputs)
 
 
-def _stock_mlp(width: int, key: PRNGKeyArray) -> eqx.nn.MLP:
-    return eqx.nn.MLP(scaling.examples.FEATURES, 1, width, 2, key=key)
+def _standard_mlp(width: int, key: PRNGKeyArray) -> nn.MLP:
+    return nn.MLP(scaling.examples.FEATURES, 1, width, 2, parameterization="standard", key=key)
+
+
+@functools.cache
+def _scaled_mlp() -> scaling.Parameterization:
+    """Both trials share it, and so its compiled programs."""
+    example = scaling.examples.regression(16)[0][0]
+    return scaling.parameterize(_standard_mlp, example, base_width=32)
 
 
 def _width_scaling(inside: bool, seed: int) -> Outcome:
     x, y = scaling.examples.regression(16)
-    scaled, adam = scaling.parameterize(_stock_mlp, x[0], base_width=32), optax.adam(1e-3)
+    scaled, adam = _scaled_mlp(), optax.adam(1e-3)
     report = scaling.check(
         scaled.model,
         x,
@@ -144,3 +153,20 @@ TRIALS = (
     Trial("readout", "weights carried", None, _readout),
     Trial("readout", "weights kept", "weights_carried", _readout),
 )
+
+
+def run_trials(trials: Sequence[Trial], seed: int, progress: Progress) -> list[Outcome]:
+    """The outcomes, in order. The longest trials run on a thread of their own where that helps."""
+
+    def run(trial: Trial) -> Outcome:
+        return trial.run(trial.broken is None, seed)
+
+    # These use neither LAPACK nor callbacks, so no other program can wait for theirs.
+    aside = [trial for trial in trials if trial.run is _width_scaling and may_use_threads()]
+    outcomes: dict[Trial, Outcome] = {}
+    with ThreadPoolExecutor(1) as other:
+        begun = {trial: other.submit(run, trial) for trial in aside}
+        for trial in sorted(trials, key=lambda trial: trial in begun):
+            outcomes[trial] = begun[trial].result() if trial in begun else run(trial)
+            progress(len(outcomes), len(trials))
+    return [outcomes[trial] for trial in trials]

@@ -10,21 +10,20 @@ def verify(seed: options.Seed = 0, as_json: options.Json = False, out: options.O
     Exits with 1 if any outcome is not the expected one, with or without --strict.
     """
     from ..report import Collection, Table
-    from ._trials import TRIALS
+    from ._trials import TRIALS, run_trials
 
-    rows, reports, surprises = [], {}, 0
     with progress_bar("Verifying") as progress:
-        for trial in TRIALS:
-            report, quantity, predicted, measured = trial.run(trial.broken is None, seed)
-            is_expected = trial.is_expected(report)
-            surprises += not is_expected
-            verdict = report.verdict if is_expected else f"{report.verdict}: UNEXPECTED"
-            comparison = f"{quantity} {predicted:.4g} / {measured:.4g}"
-            rows.append(
-                [trial.result, trial.setting, comparison, verdict, next(iter(report.failed), None)]
-            )
-            reports[f"{trial.result}: {trial.setting}"] = report
-            progress(len(rows), len(TRIALS))
+        outcomes = run_trials(TRIALS, seed, progress)
+    rows, reports, surprises = [], {}, 0
+    for trial, (report, quantity, predicted, measured) in zip(TRIALS, outcomes, strict=True):
+        is_expected = trial.is_expected(report)
+        surprises += not is_expected
+        verdict = report.verdict if is_expected else f"{report.verdict}: UNEXPECTED"
+        comparison = f"{quantity} {predicted:.4g} / {measured:.4g}"
+        rows.append(
+            [trial.result, trial.setting, comparison, verdict, next(iter(report.failed), None)]
+        )
+        reports[f"{trial.result}: {trial.setting}"] = report
     title = f"{len(rows) - surprises} of {len(rows)} outcomes are the expected ones"
     header = ["result", "setting", "predicted / measured", "verdict", "failed condition"]
     publish(Collection(Table.of(title, header, rows), reports), as_json=as_json, out=out)
