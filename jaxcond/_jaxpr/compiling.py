@@ -21,6 +21,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from .._device.tiles import by_device
+from .walks import bodies_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,12 +33,14 @@ _IN_ONE_PIECE: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):
     # The older code generator is twice as quick. Later versions of XLA do not have it.
     _IN_ONE_PIECE["xla_cpu_use_fusion_emitters"] = False
+# By default XLA uses only half of a processor's 512-bit registers, if it has them.
+_WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # XLA's options for a program that handles up to so many numbers in all its calls. At each limit
 # the slower code costs about a tenth of the time that its compilation saves.
 _EFFORTS = {
     2**26: _IN_ONE_PIECE | {"xla_backend_optimization_level": 0},
-    2**31: _IN_ONE_PIECE | {"xla_backend_optimization_level": 1},
-    math.inf: None,
+    2**31: _IN_ONE_PIECE | _WIDEST_VECTORS | {"xla_backend_optimization_level": 1},
+    math.inf: _WIDEST_VECTORS,
 }
 # Forms of arguments for each function. They keep its static arguments alive.
 _REMEMBERED = 32
@@ -78,7 +81,7 @@ def chooser(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         most: jax.jit(function, compiler_options=effort, **options)
         for most, effort in _EFFORTS.items()
     }
-    optimized = compiled[math.inf]
+    optimized = jax.jit(function, **options)
     weighed: dict[Any, int] = {}
 
     def choose(*args: Any, **kwargs: Any) -> Any:
@@ -147,7 +150,7 @@ def _work(program: core.Jaxpr) -> int:
 
 
 def _work_of_step(step: core.JaxprEqn) -> int:
-    if bodies := list(core.jaxprs_in_params(step.params)):
+    if bodies := bodies_of(step):
         unknown = LOOP_STEPS if step.primitive is primitives.while_p else 1
         return step.params.get("length", unknown) * sum(map(_work, bodies))
     # These touch only a part of their first operand.

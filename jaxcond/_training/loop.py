@@ -102,7 +102,7 @@ def traced_step(
 ) -> tuple[core.ClosedJaxpr, PyTree[jax.ShapeDtypeStruct]]:
     """The program of one step, and the shapes of its record."""
     with full_products():
-        trace = eqx.filter_make_jaxpr(_one_step)
+        trace: Any = eqx.filter_make_jaxpr(_one_step)
         program, (_, record), _ = trace(rule, optimizer, carry, np.zeros((), np.int32))
     return program, record
 

@@ -19,9 +19,9 @@ def test_the_effort_follows_the_size_the_loops_and_the_calls():
         with repeated(10**4):
             often = choose(x, 10)
     if jax.default_backend() == "cpu":
-        assert len({id(light), id(longer), id(optimized)}) == 3
-    assert often is longer and longest is optimized
-    for program in (light, longer, optimized):
+        assert len({id(light), id(longer), id(longest), id(optimized)}) == 4
+    assert often is longer
+    for program in (light, longer, longest, optimized):
         np.testing.assert_allclose(program(x, 50), 0.7390851, rtol=1e-6)
 
 

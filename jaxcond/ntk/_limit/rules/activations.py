@@ -32,11 +32,14 @@ def _arc(m: Array, *, integrated: bool = False) -> Array:
 
     `integrated` gives the integral of that angle t over m, which is sin t − t·cos t, over m·√m.
     """
-    total = jnp.zeros_like(m)
     terms = _arc_coefficients(18 if m.dtype == jnp.float64 else 8)
-    for n, term in reversed(list(enumerate(terms))):
-        total = total * m + (term / (n + 1.5) if integrated else term)
-    return total
+    terms = [term / (n + 1.5) if integrated else term for n, term in enumerate(terms)]
+    # Three short chains of products, which a processor can work on at once.
+    return _horner([_horner(terms[first::3], m**3) for first in range(3)], m)
+
+
+def _horner(coefficients: list, x: Array) -> Array:
+    return functools.reduce(lambda total, each: total * x + each, reversed(coefficients))
 
 
 def _arcsin(sine: Array, cosine: Array) -> Array:
