@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from .._input.validation import count, key_or_default, positive
+from .._jaxpr.compiling import repeated
 from .._network.network import Apply
 from .._network.objective import Loss
 from .._network.task import TaskOptions
@@ -40,6 +41,7 @@ _REGIMES = {
 }
 
 
+@repeated()
 def check(
     make_model: MakeModel,
     x: PyTree,

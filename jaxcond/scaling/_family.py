@@ -5,7 +5,7 @@ from typing import Literal
 
 import equinox as eqx
 import jax
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
 from .._errors import InputError
 from .._input.validation import one_of, sorted_counts
@@ -57,18 +57,15 @@ def require_one_family(shapes: Mapping[int, Shapes]) -> None:
 
 def require_family(networks: Networks, widths: Sequence[int]) -> None:
     """Before any network is trained, and without building one if `make_model` can be traced."""
-    networks.require_room(max(widths))
+
+    def parameters(model: PyTree) -> PyTree:
+        return Network.of(model, networks.options.trainable, None).parameters
 
     def shapes(width: int) -> Shapes:
-        def parameters(key: PRNGKeyArray) -> PyTree:
-            return Network.of(
-                networks.make_model(width, key), networks.options.trainable, None
-            ).parameters
-
-        try:
-            found = eqx.filter_eval_shape(parameters, networks.key)
-        except jax.errors.JAXTypeError:
-            found = parameters(networks.key)
+        if (abstract := networks.require_room(width)) is None:
+            found = parameters(networks.make_model(width, networks.key))
+        else:
+            found = eqx.filter_eval_shape(parameters, abstract)
         return shapes_of(Network(found, None, None))
 
-    require_one_family({width: shapes(width) for width in widths})
+    require_one_family({width: shapes(width) for width in sorted(widths, reverse=True)})

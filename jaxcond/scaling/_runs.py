@@ -22,7 +22,7 @@ from .._network.network import Network
 from .._network.room import data_bytes, model_bytes
 from .._network.task import Task
 from .._training.grid import AbstractExperiment
-from .._training.loop import Step, descent_step, run_chunks
+from .._training.loop import Step, begin, descent_step, stretches, take_stretch
 from .._training.networks import Networks
 from .._training.optimizers import at_width
 from .._training.train import Progress
@@ -92,7 +92,7 @@ class _Rule(eqx.Module):
         places = len(self.scope.all_sites()) + len(self.scope.all_logits())
         readings = jax.lax.cond(
             self.is_measured & (step > 0),
-            lambda: self._readings(previous, parameters),
+            lambda: _readings(self, previous, parameters),
             lambda: blank(jax.tree.leaves(parameters), places),
         )
         return found._replace(record=(value, outputs.ravel(), readings), state=parameters)
@@ -101,7 +101,7 @@ class _Rule(eqx.Module):
         value = self.task.objective.loss(outputs, targets)
         return value * jnp.asarray(self.loss_scale, value.dtype)
 
-    def _readings(self, previous: PyTree, parameters: PyTree) -> Reading:
+    def readings(self, previous: PyTree, parameters: PyTree) -> Reading:
         def loss(outputs: Array) -> Array:
             # On all rows, since a loss may weigh each in its own way.
             changes = (
@@ -119,6 +119,10 @@ class _Rule(eqx.Module):
         return read_taps(
             self.scope, jax.tree.leaves(previous), jax.tree.leaves(changes), others, jax.grad(loss)
         )
+
+
+# One trace for each width, whatever the optimizer.
+_readings = filter_jit(_Rule.readings)
 
 
 @filter_jit
@@ -158,6 +162,10 @@ class Measurement(AbstractExperiment[Run]):
             example = jax.ShapeDtypeStruct((len(probed), *task.x.shape[1:]), task.x.dtype)
             scope, optimizer = scope_of(task.network, example), self._optimizer_at(width)
             start = np.asarray(_outputs(task.network, task.x))
+        carry, (whole,) = (
+            begin(optimizer, initial, initial),
+            stretches(self._steps, self._steps + 1),
+        )
 
         def train(
             offsets: np.ndarray, loss_scale: float, is_measured: bool
@@ -171,11 +179,9 @@ class Measurement(AbstractExperiment[Run]):
                 np.asarray(is_measured),
                 scope,
             )
-            chunks = run_chunks(
-                rule, initial, optimizer, self._steps, state=initial, length=self._steps + 1
-            )
+            _, records = take_stretch(rule, optimizer, carry, whole)
             losses, outputs, readings = jax.tree.map(
-                lambda leaf: np.asarray(leaf, np.float64), next(chunks).records
+                lambda leaf: np.asarray(leaf, np.float64), records
             )
             return Curves(losses, outputs), jax.tree.map(lambda leaf: leaf[1:], readings)
 
