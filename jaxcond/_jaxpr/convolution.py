@@ -16,6 +16,7 @@ from .._device.tiles import by_device, even_size
 from .program import Program, Step
 
 _PATCH_NUMBERS = 2**22
+_MOST_SLICES = 5
 
 
 def is_convolution(step: Step) -> bool:
@@ -143,10 +144,10 @@ def with_patch_derivative(step: Step) -> Callable[[Array, Array], Array]:
     For the gradients of a batch of examples, one by one, XLA would run a grouped convolution,
     which is slower than the batched product.
     """
-    convolve = jax.custom_jvp(lambda x, weight: _by_patches(step, x, weight))
+    convolve = jax.custom_jvp(lambda x, weight: _by_patches(step, x, weight, by_slices=True))
     convolve.defjvps(
         lambda change, _, x, weight: _native(step, change, weight),
-        lambda change, _, x, weight: _by_patches(step, x, change),
+        lambda change, _, x, weight: _by_patches(step, x, change, by_slices=True),
     )
     return _in_own_axes(step, convolve)
 
@@ -169,11 +170,11 @@ def _native(step: Step, x: Array, weight: Array) -> Array:
     return step.equation.primitive.bind(x, jnp.moveaxis(weight, 0, -2), **options)
 
 
-def _by_patches(step: Step, x: Array, weight: Array) -> Array:
+def _by_patches(step: Step, x: Array, weight: Array, by_slices: bool = False) -> Array:
     params = step.equation.params
     channels, *window, inputs = weight.shape
     groups, taps = params["feature_group_count"], math.prod(window)
-    patches = patches_of(params, x, window)
+    patches = patches_of(params, x, window, by_slices)
     grouped = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
     output = _product(
         step,
@@ -185,8 +186,12 @@ def _by_patches(step: Step, x: Array, weight: Array) -> Array:
 
 
 def patches_of(
-    params: Mapping[str, Any], x: Float[Array, "batch *space channels"], window: list[int]
+    params: Mapping[str, Any],
+    x: Float[Array, "batch *space channels"],
+    window: list[int],
+    by_slices: bool = False,
 ) -> Float[Array, "batch *positions_then_window channels"]:
+    """Slices of a small window are copied faster than a gather is, but compile more slowly."""
     edges = zip(params["padding"], params["lhs_dilation"], strict=True)
     padding = [(low, high, dilation - 1) for (low, high), dilation in edges]
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
@@ -195,7 +200,14 @@ def patches_of(
     for length, size, stride, dilation in axes:
         starts = np.arange(0, length - (size - 1) * dilation, stride)
         indices.append(np.add.outer(starts, dilation * np.arange(size)))
-    return x.at[:, *_crossed(indices)].get(mode="promise_in_bounds")
+    if not by_slices or max(window) > _MOST_SLICES:
+        return x.at[:, *_crossed(indices)].get(mode="promise_in_bounds")
+    channels = x.shape[-1]
+    for axis in range(len(window), 0, -1):
+        stride, taps = params["window_strides"][axis - 1], indices[axis - 1].T.tolist()
+        slices = [jax.lax.slice_in_dim(x, tap[0], tap[-1] + 1, stride, axis) for tap in taps]
+        x = jnp.concatenate(slices, axis=-1)
+    return x.reshape(*x.shape[:-1], *window, channels)
 
 
 def _crossed(indices: list[np.ndarray]) -> list[np.ndarray]:

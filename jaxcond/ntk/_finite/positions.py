@@ -113,7 +113,7 @@ def _convolution(weight: Slot, step: Step) -> Site | None:
 
     def inputs(values: Mapping[Slot, Any]) -> Inputs:
         patches = patches_of(
-            params, jnp.transpose(values[images], (batch, *space, channels)), window
+            params, jnp.transpose(values[images], (batch, *space, channels)), window, by_slices=True
         )
         patches = patches.reshape(*patches.shape[: len(position_axes)], input_size)
         # The positions must come in the order that the output has them.

@@ -49,6 +49,8 @@ _ISOMETRIES = (
 )
 # The Jacobian of fewer weights than this takes less time than the loops that would avoid it.
 _FEW_WEIGHTS = 1024
+# Patches are a copy, which repays keeping only if it is below this share of the Jacobian's size.
+_MOST_PATCH_SHARE = 0.6
 
 
 class Route(NamedTuple):
@@ -133,7 +135,8 @@ class Structure:
                 start, axis = step.outputs[0], channel_axis(step)
                 if self.outputs > 1 and start.aval.shape[axis] > 1:
                     pooled = pooled_channels(start, axis, program.steps, readers)
-            if site and _is_worth_keeping_apart(site, self.outputs, pooled is not None):
+            share = _MOST_PATCH_SHARE if route.end in self._filter_axes else 1
+            if site and _is_worth_keeping_apart(site, self.outputs, pooled is not None, share):
                 self.repeated.setdefault(site.source, []).append(_Repeated(index, route, site))
             elif pooled is None:
                 self.routes.setdefault(route.end, {})[index] = route
@@ -269,7 +272,7 @@ def _only_reader(route: Route, readers: Mapping[Slot, Sequence[Step | None]]) ->
     return steps[0] if len(steps) == 1 and route.input_size == 1 else None
 
 
-def _is_worth_keeping_apart(site: Site, outputs: int, is_pooled: bool) -> bool:
+def _is_worth_keeping_apart(site: Site, outputs: int, is_pooled: bool, share: float) -> bool:
     """Whether the inputs and cotangents at each position are better to have than the Jacobian."""
     weights = site.input_size * site.units
     if weights < _FEW_WEIGHTS:
@@ -277,7 +280,7 @@ def _is_worth_keeping_apart(site: Site, outputs: int, is_pooled: bool) -> bool:
     if is_pooled:
         # The outputs would share one Jacobian, so only a sum over pairs of positions can gain.
         return site.positions**2 * (site.input_size + outputs**2 * site.units) < weights
-    return site.input_numbers + outputs * site.output.size < outputs * weights
+    return site.input_numbers + outputs * site.output.size < share * outputs * weights
 
 
 def _follow(parameter: Slot, readers: Mapping[Slot, Sequence[Step | None]]) -> Route:
