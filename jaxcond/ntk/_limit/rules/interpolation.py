@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ...._device.precision import MATMUL_PRECISION
+from ...._device.tiles import by_device
 from .base import reciprocal
 
 # From nodes, and the mask of the points that they serve, to values and the sizes of those values.
 Sampler = Callable[[Float[Array, "3 nodes"], Bool[Array, " points"]], tuple[Array, Array]]
 
-_POINTS_AT_ONCE = 1024
 _DONE, _LEFT = -1, -2
 
 
@@ -88,8 +89,9 @@ def _coefficients(table: Array, axis: int) -> Array:
     """The Chebyshev coefficients along one axis."""
     order = table.shape[axis]
     basis = np.polynomial.chebyshev.chebvander(np.cos(np.linspace(0, np.pi, order)), order - 1)
+    inverse = np.linalg.inv(basis).astype(table.dtype)
     return jnp.moveaxis(
-        jnp.tensordot(np.linalg.inv(basis).astype(table.dtype), table, (1, axis)), 0, axis
+        jnp.tensordot(inverse, table, (1, axis), precision=MATMUL_PRECISION), 0, axis
     )
 
 
@@ -112,9 +114,11 @@ def _polynomial(table: Array, scaled: Float[Array, "3 points"]) -> Float[Array, 
 
         basis = jax.lax.scan(following, (jnp.ones_like(batch), batch), length=max(table.shape))[1]
         first, second, third = (basis[:order, axis] for axis, order in enumerate(table.shape[1:]))
-        return (jnp.tensordot(series, third, 1) * (first[:, None] * second[None])[None]).sum((1, 2))
+        summed = jnp.tensordot(series, third, 1, precision=MATMUL_PRECISION)
+        return (summed * (first[:, None] * second[None])[None]).sum((1, 2))
 
     size = scaled.shape[1]
-    batches = jnp.pad(scaled, [(0, 0), (0, -size % _POINTS_AT_ONCE)])
-    found = jax.lax.map(at, batches.reshape(3, -1, _POINTS_AT_ONCE).swapaxes(0, 1))
+    at_once = min(size, by_device(cpu=1024, accelerator=2**18))
+    batches = jnp.pad(scaled, [(0, 0), (0, -size % at_once)])
+    found = jax.lax.map(at, batches.reshape(3, -1, at_once).swapaxes(0, 1))
     return mean.reshape(-1, 1) + found.swapaxes(0, 1).reshape(len(table), -1)[:, :size]

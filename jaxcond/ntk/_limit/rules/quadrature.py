@@ -8,6 +8,7 @@ interpolated between such integrals where they are many.
 """
 
 import functools
+import math
 from typing import NamedTuple, final
 
 import equinox as eqx
@@ -18,13 +19,13 @@ from jax.scipy import special
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...._device.precision import epsilon
+from ...._device.tiles import by_device
 from .activations import from_moments
 from .base import AbstractRule, Block, Pairs, PerExample, Side, reciprocal, root
 from .interpolation import interpolate, least_points
 from .kinks import Elementwise, Moment, term_of_mean, value_and_slope
 
 _BLOCKS, _BLOCK_TERMS = 32, 16
-_EXAMPLES_AT_ONCE, _PAIRS_AT_ONCE = 32, 16
 # Panel edges for a standard normal variable: fine enough for the last Hermite polynomial, or for
 # the density alone.
 _FINE_EDGES = np.linspace(-10, 10, 51)
@@ -48,7 +49,7 @@ def _tolerance(dtype: np.dtype) -> float:
 
 
 def _grid_orders(dtype: np.dtype) -> tuple[int, int, int]:
-    """Nodes along the size, the distance and the direction. They fill whole batches of pairs."""
+    """Nodes along the size, the distance and the direction of `_interpolate_where`."""
     return (12, 12, 12) if dtype == np.float64 else (8, 8, 8)
 
 
@@ -86,7 +87,7 @@ class NumericalRule(AbstractRule):
     kinks: tuple[float, ...] = eqx.field(static=True)
 
     def examples(self, std: PerExample) -> tuple[PerExample, PyTree]:
-        size = min(std.size, _EXAMPLES_AT_ONCE)
+        size = min(std.size, by_device(cpu=32, accelerator=4096))
         batches = jnp.pad(std.ravel(), (0, -std.size % size), mode="edge").reshape(-1, size)
         squares, coefficients, tails = (
             jnp.moveaxis(part, 0, -2)
@@ -211,8 +212,8 @@ def _integrate_where(
     moments: Float[Array, "2 pairs"],
 ) -> Float[Array, "2 pairs"]:
     """`moments`, with direct integrals at the chosen pairs of (std₁, std₂, versine)."""
-    size = chosen.size
-    (indices,) = jnp.nonzero(chosen, size=size + -size % _PAIRS_AT_ONCE, fill_value=size)
+    size, at_once = chosen.size, min(chosen.size, by_device(cpu=16, accelerator=4096))
+    (indices,) = jnp.nonzero(chosen, size=size + -size % at_once, fill_value=size)
 
     def integrate(std1: Array, std2: Array, versine: Array) -> Array:
         along, across = std2 * (1 - versine), std2 * root(versine * (2 - versine))
@@ -224,10 +225,10 @@ def _integrate_where(
         return jax.lax.cond(
             index[0] < size,
             lambda: integrate(*arguments.T),
-            lambda: jnp.zeros((_PAIRS_AT_ONCE, 2), moments.dtype),
+            lambda: jnp.zeros((at_once, 2), moments.dtype),
         )
 
-    batches = indices.reshape(-1, _PAIRS_AT_ONCE)
+    batches = indices.reshape(-1, at_once)
     integrals = jax.lax.map(batch, (batches, arguments.T.at[batches].get(mode="clip")))
     return moments.at[:, indices].set(integrals.reshape(-1, 2).T, mode="drop")
 
@@ -255,7 +256,8 @@ def _interpolate_where(
         along = jnp.exp(log_size - log_ratio / 2) / jnp.hypot(1, slant)
         sign = jnp.where((inside & is_obtuse).any(), -1, 1).astype(along.dtype)
         arguments = jnp.stack([jnp.exp(log_size + log_ratio / 2), sign * along, along * slant])
-        batches = arguments.reshape(3, -1, _PAIRS_AT_ONCE).swapaxes(0, 1)
+        at_once = by_device(cpu=math.gcd(len(along), 16), accelerator=len(along))
+        batches = arguments.reshape(3, -1, at_once).swapaxes(0, 1)
         means, sizes = jax.lax.map(lambda batch: one._integrate(other, *batch), batches)
         return means.swapaxes(0, 1).reshape(2, -1), sizes.swapaxes(0, 1).reshape(2, -1)
 
