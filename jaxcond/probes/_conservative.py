@@ -211,18 +211,24 @@ def _compare_pairs(
         )
         return blind & ~np.eye(indices.size, dtype=bool) & ~sides.differs(block)
 
-    def is_gross(gap: float) -> bool:
-        return gap > most_rounding and gap > _GROSS * np.nanmax(sides.scale[block])
+    def worst_pair(bound: float = 0.0) -> list[int]:
+        """Of those whose gap is beyond `bound`. Empty if none differs."""
+        fill_in()
+        sides.allowance[block] += bound
+        worst = worst_of(sides.errors(block), sides.gaps(block))
+        return list(divmod(worst, indices.size)) if sides.differs(block).any() else []
 
-    fill_in()
-    while sides.differs(block).any():
-        gaps = sides.gaps(block)
-        pair = list(divmod(worst_of(sides.errors(block), gaps), indices.size))
-        if is_rounded[pair].all() or (is_read[pair].all() and is_gross(gaps[*pair])):
+    if math.isfinite(most_rounding):
+        gross = max(most_rounding, _GROSS * np.nan_to_num(np.abs(proposed)).max())
+        while pair := worst_pair(gross):
+            if is_read[pair].all():
+                return
+            is_read[pair] = True
+    while pair := worst_pair():
+        if is_rounded[pair].all():
             return
         is_rounded[pair] |= is_read[pair].all()
         is_read[pair] = True
-        fill_in()
     # No pair stands out, so every column must vouch for the symmetry.
     is_read[:] = True
     if is_blind(fill_in()).any() or sides.differs(block).any() or is_rounded.any():
