@@ -140,8 +140,8 @@ def _minima(rows: Any, costs: Float[np.ndarray, "costs size"]) -> Float[np.ndarr
         # In this unit a typical gap is about 1, far above the solver's tolerance.
         result = optimize.milp(
             -1.0 * unknowns * is_last,
-            constraints=optimize.LinearConstraint(matrix, costs.ravel(), costs.ravel()),
-            bounds=optimize.Bounds(np.where(is_last, -np.inf, 0)),
+            constraints=optimize.LinearConstraint(matrix, costs.ravel(), costs.ravel()),  # pyright: ignore[reportArgumentType]
+            bounds=optimize.Bounds(np.where(is_last, -np.inf, 0)),  # pyright: ignore[reportArgumentType]
             # Presolving cannot tell an unbounded program from an infeasible one.
             options={"presolve": False},
         )

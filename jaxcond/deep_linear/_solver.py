@@ -88,13 +88,13 @@ def integrate(
         allowed = _TOLERANCE * (smallest + jnp.maximum(jnp.abs(step.end), jnp.abs(end)))
         error = jnp.sqrt(jnp.mean((length * (_ERROR @ slopes) / allowed) ** 2))
         time = jnp.where(length < step.next_length, times[-1], step.time + length)
-        reached = (
+        time, end, slope = (
             jnp.where(error <= 1, new, old)
             for new, old in ((time, step.time), (end, step.end), (slopes[-1], step.end_slope))
         )
         # `fmax` shortens a step that overflowed to NaN, too.
         factor = jnp.minimum(jnp.fmax(0.9 * error**-0.2, 0.2), 10)
-        return _Step(step.end, length, slopes, *reached, length * factor, step.tries + 1)
+        return _Step(step.end, length, slopes, time, end, slope, length * factor, step.tries + 1)
 
     def read(step: _Step, time: Array) -> tuple[_Step, Array]:
         step = jax.lax.while_loop(

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from scipy import special
 
 from ..._device.precision import (
+    AnyArray,
     coarsest_dtype,
     current_device,
     epsilon,
@@ -134,7 +135,7 @@ class _Annealer(NamedTuple):
         columns = np.resize(np.arange(chains), (parts, -(-chains // parts)))
         seeds = self.generator.integers(2**64, size=parts, dtype=np.uint64)
 
-        def run_part(own: np.ndarray, seed: np.uint64) -> tuple[np.ndarray, np.ndarray]:
+        def run_part(own: np.ndarray, seed: np.uint64) -> tuple[AnyArray, AnyArray]:
             own_fields = None if fields is None else fields[:, own]
             arguments: tuple = starts[:, own], own_fields, np.int32(steps), backward[own], seed
             with jax.default_device(device), float64_scope(), repeated(parts * steps / LOOP_STEPS):
