@@ -163,7 +163,7 @@ def _total_variances(
     singles = jax.tree.map(lambda part: part[:, None], drawn)
     discount = jnp.asarray(mdp.discount, drawn.rewards.dtype)
 
-    def weights_of(variant: tuple, gamma_t: Array) -> Float[Array, "episodes steps"]:
+    def weights_of(variant: tuple, gamma_t: Any) -> Float[Array, "episodes steps"]:
         return jax.vmap(lambda episode: step_weights(episode, discount, gamma_t, *variant))(drawn)
 
     def update(single: Episodes, weights: Float[Array, " steps"]) -> PyTree:

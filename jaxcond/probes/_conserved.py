@@ -116,14 +116,15 @@ def _compare_rates(
     times, states = np.array([[t] for t, _ in places]), np.array([at for _, at in places])
     motions = np.array([flow(t, at) for t, at in zip(times, states, strict=True)])
     values = np.array([measure(at) for at in states])
-    reaches = reach_of(_windowed(np.abs(states)))
+
+    def reach(number: int) -> np.ndarray:
+        nearby = states[max(number - _WINDOW // 2, 0) : number + _WINDOW // 2 + 1]
+        return reach_of(np.fmax.reduce(np.abs(nearby)))
 
     def along(number: int, direction: np.ndarray) -> np.ndarray:
         found = derivative.along(states[number], direction, derivative.mode)
         if derivative.mode is None or not np.isfinite(found).all():
-            return derivative.interval(
-                states[number], direction, reaches[number], found, found
-            ).value
+            return derivative.interval(states[number], direction, reach(number), found, found).value
         return found
 
     is_inside = np.asarray(np.isfinite(motions).all(axis=1) & np.isfinite(values).all(axis=1))
@@ -157,7 +158,7 @@ def _compare_rates(
         slope = derivative.settle(
             states[number],
             motions[number],
-            reach=reaches[number],
+            reach=reach(number),
             where=lambda entry: where(number, entry),
             claimed=0.0,
             scale=scale[number],
