@@ -18,7 +18,7 @@ import numpy as np
 from jax.scipy import special
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ...._device.precision import epsilon
+from ...._device.precision import MATMUL_PRECISION, epsilon
 from ...._device.tiles import by_device
 from .activations import from_moments
 from .base import AbstractRule, Block, Pairs, PerExample, Side, reciprocal, root
@@ -134,13 +134,20 @@ class NumericalRule(AbstractRule):
         def term(polynomials, n):
             previous, current = polynomials
             following = (z * current - jnp.sqrt(n) * previous) / jnp.sqrt(n + 1)
-            return (current, following), (weighted * current[None]).sum(axis=-1)
+            return (current, following), current
+
+        def project(polynomials, degrees):
+            polynomials, each = jax.lax.scan(term, polynomials, degrees)
+            # A product adds its terms in a row, so several short ones round less than one long one.
+            parts = (part.reshape(len(part), len(std), 6, -1) for part in (each, weighted))
+            sums = jnp.einsum("necz,pecz->npec", *parts, precision=MATMUL_PRECISION)
+            return polynomials, sums.sum(axis=-1)
 
         def block(carry, degrees):
             polynomials, tail = carry
             polynomials, coefficients = jax.lax.cond(
                 (tail > _tolerance(std.dtype)).any(),
-                lambda: jax.lax.scan(term, polynomials, degrees),
+                lambda: project(polynomials, degrees),
                 lambda: (polynomials, jnp.zeros((_BLOCK_TERMS, *tail.shape), std.dtype)),
             )
             tail -= jax.lax.stop_gradient((coefficients**2).sum(axis=0) * reciprocal(squares))
@@ -181,7 +188,7 @@ class NumericalRule(AbstractRule):
             return _blurred_elu(mean, std)
         reach = float(_COARSE_EDGES[-1])
         moving = _held(reach, self._edges(mean.dtype)[:, None, None] - mean[None], std[None])
-        rule = np.stack(np.polynomial.legendre.leggauss(8), axis=1).astype(mean.dtype)
+        rule = jnp.asarray(np.stack(np.polynomial.legendre.leggauss(8), axis=1), mean.dtype)
 
         # Walking from edge to edge needs no sort, and skips the edges that are out of reach.
         def add_panel(low: Array, totals: tuple[Array, Array]) -> tuple[Array, tuple]:
@@ -200,7 +207,7 @@ class NumericalRule(AbstractRule):
             is_open = (state[0] < reach).any()
             return jax.lax.cond(is_open, add_panel, lambda *state: state, *state), None
 
-        start = jnp.full_like(mean, -reach), (jnp.zeros_like(mean),) * 2
+        start = jnp.full_like(mean, -reach), (jnp.zeros_like(mean), jnp.zeros_like(mean))
         return jax.lax.scan(walk, start, length=len(moving) + len(_COARSE_EDGES) - 1)[0][1]
 
 
