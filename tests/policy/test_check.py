@@ -240,7 +240,7 @@ def test_the_variances_are_those_of_reinforce():
 
     def variance(**options):
         update = jax.vmap(lambda one: policy.reinforce(TABLE, one, DISCOUNT, **options))
-        return np.var(update(singles).logits, axis=0).sum()
+        return float(np.var(update(singles).logits, axis=0).sum())
 
     for name, options in forms.items():
         assert details.variances[name]["with γ^t"] == pytest.approx(variance(**options), rel=0.15)
