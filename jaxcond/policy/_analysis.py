@@ -17,7 +17,7 @@ from .._stats.norms import Vector
 from ..probes._conservative import judge_symmetry
 from ..probes._samples import Layout
 from ..report import Report
-from ._chain import Chain
+from ._chain import Chain, weighing_searches
 from ._exact import Flag, describe_endless, evaluate, expected_update
 from ._mdp import MDP, checked_mdp
 from ._parts import PerAction, Update, flat, uncancelled, without_rules
@@ -67,7 +67,7 @@ class Analysis:
     def of(mdp: MDP, policy: Policy, trainable: PyTree | None) -> "Analysis":
         parameters, rest = to_float64(split_parameters(policy, trainable))
         mdp = to_float64(checked_mdp(mdp))
-        with float64_scope():
+        with float64_scope(), weighing_searches(mdp):
             found, gradient = to_numpy(_differentiate(parameters, rest, mdp))
             total, (values, faults, probabilities, least) = found
             returns = np.abs(values)
@@ -102,7 +102,7 @@ class Analysis:
     @functools.cached_property
     def own_rule(self) -> tuple[str, Vector] | None:
         """A derivative rule in the policy, and ∇J without it: NaN where only the rule gives one."""
-        with float64_scope():
+        with float64_scope(), weighing_searches(self.mdp):
             credits = to_numpy(expected_update(self.mdp, self.parameters, self.rest, np.True_)[2])
         return without_rules(self.parameters, self.rest, self.probabilities * credits.actions)
 
@@ -113,8 +113,9 @@ class Analysis:
         return self._updates[gamma_t, steps]
 
     def _computed(self, gamma_t: bool, steps: int | None) -> Update:
-        with float64_scope():
-            found = expected_update(self._cut(steps), self.parameters, self.rest, np.bool_(gamma_t))
+        mdp = self._cut(steps)
+        with float64_scope(), weighing_searches(mdp):
+            found = expected_update(mdp, self.parameters, self.rest, np.bool_(gamma_t))
         update, faults, credits = to_numpy(found)
         vector, parts = flat(update), (self.parameters, self.rest)
         if infinite := describe_endless(faults):
@@ -131,12 +132,13 @@ class Analysis:
         return self.mdp if steps is None else self.mdp.cut_at(steps)
 
     def symmetry(self, gamma_t: bool, steps: int | None) -> Report:
-        zero = jax.tree.map(np.zeros_like, self.parameters)
+        field, zero = self.field(gamma_t, steps), jax.tree.map(np.zeros_like, self.parameters)
         # An entry of the Jacobian rounds as the update does, times a derivative of the logits.
         slopes = uncancelled(self.parameters, self.rest, self.probabilities > 0, by_action=True)
         most = _SPARE * self.update(gamma_t, steps).rounding.max() * slopes.max()
         # A user's module may close over float32 constants, which do not bear on the symmetry.
-        return judge_symmetry(self.field(gamma_t, steps), zero, 1e-5, most_rounding=most or np.inf)
+        with weighing_searches(field.mdp):
+            return judge_symmetry(field, zero, 1e-5, most_rounding=most or np.inf)
 
     @functools.cached_property
     def layout(self) -> Layout:

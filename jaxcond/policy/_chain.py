@@ -1,6 +1,7 @@
 """The Markov chain that a policy makes of a process: who reaches whom, and its linear systems."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._device.precision import epsilon
+from .._jaxpr.compiling import LOOP_STEPS, repeated
 from .._jaxpr.rewriting import without_derivative
 from ._mdp import MDP
 
@@ -18,6 +20,14 @@ Mask = Bool[Array, " states"]
 Solve = Callable[[PerState, bool], PerState]
 
 _FEW_STATES = 24
+# A search for the states that can be reached is taken to end after so many rounds.
+_USUAL_ROUNDS = 4
+
+
+def weighing_searches(mdp: MDP) -> AbstractContextManager[None]:
+    """Around exact solves, whose searches would otherwise be weighed as long loops."""
+    has_open_loops = mdp.horizon is None and mdp.states > _FEW_STATES
+    return repeated(_USUAL_ROUNDS / LOOP_STEPS if has_open_loops else 1)
 
 
 class Chain(NamedTuple):

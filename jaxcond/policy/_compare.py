@@ -17,6 +17,7 @@ from .._training.optimizers import PlainDescent
 from ..report import Report
 from ._actions import Choice
 from ._analysis import Analysis, Field
+from ._chain import weighing_searches
 from ._check import check
 from ._compare_results import ComparisonDetails
 from ._estimators import choices_along, step_weights, weighted_scores
@@ -72,14 +73,15 @@ def compare(
         length = max(np.linalg.norm(reports[flag].details.update), 0.01 * np.abs(mdp.rewards).max())
         rate = 0.1 / (length or 1) if learning_rate is None else learning_rate
         rates[_NAMES[flag]] = float(rate)
-        runs[flag] = train(
-            mdp,
-            policy,
-            PlainDescent(float(rate)),
-            steps=training_steps,
-            gamma_t=flag,
-            trainable=trainable,
-        )
+        with weighing_searches(mdp):
+            runs[flag] = train(
+                mdp,
+                policy,
+                PlainDescent(float(rate)),
+                steps=training_steps,
+                gamma_t=flag,
+                trainable=trainable,
+            )
     exact = Analysis.of(mdp, policy, trainable)
     points, fields = _fields(exact, finite)
     details = ComparisonDetails(
