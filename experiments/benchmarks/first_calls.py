@@ -76,7 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("target", help="its column to predict")
     parser.add_argument("prefixes", nargs="*", help="run only the jobs that start with these")
     parser.add_argument("--repeats", type=int, default=3, help="the median of so many is shown")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     sweep = "ntk", options.table, "--target", options.target
     jobs = {name: (time_check, parts) for name, parts in CHECKS.items()} | {
         "jaxcond verify": (time_command, ["verify"]),

@@ -1,18 +1,15 @@
-"""Descent and gradient flow on ½·mean‖y − Wx‖², which cost the same for any number of examples."""
+"""Descent on ½·mean‖y − Wx‖², which costs the same for any number of examples."""
 
 from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._device.precision import AnyArray
-from .._jaxpr.compiling import filter_jit
 from .._training.loop import Step
 from ._model import DeepLinear
-from ._solver import integrate
 
 
 @final
@@ -43,25 +40,3 @@ class Dynamics(eqx.Module):
         return Step(
             jax.tree.map(lambda leaf: factor * leaf, self.gradient(model)), self.measure(model)
         )
-
-
-@filter_jit
-def flow(
-    dynamics: Dynamics,
-    model: DeepLinear,
-    times: Float[AnyArray, " times"],
-    smallest: Float[AnyArray, ""],
-) -> tuple[DeepLinear, Float[Array, "times modes"]]:
-    """The model after the last of `times`, and its strengths at each; infinite if the solver fails.
-
-    `smallest` is the size of weight that must still be followed accurately.
-    """
-    start, as_model = ravel_pytree(model)
-    last, strengths = integrate(
-        lambda point: -ravel_pytree(dynamics.gradient(as_model(point)))[0],
-        lambda point: dynamics.measure(as_model(point))[0],
-        start,
-        jnp.asarray(times),
-        jnp.asarray(smallest),
-    )
-    return as_model(last), strengths

@@ -3,13 +3,14 @@
 import numpy as np
 
 from .._device.precision import coarsest_dtype, float64_scope, on_device, to_float64
-from .._jaxpr.compiling import LOOP_STEPS, repeated
+from .._jaxpr.compiling import repeated
 from .._training.loop import run_chunks
 from .._training.optimizers import PlainDescent
 from .._training.train import Progress, Recorder, log_spaced
 from ._curve import s_curve
 from ._data import Statistics
-from ._dynamics import Dynamics, flow
+from ._dynamics import Dynamics
+from ._flow import Flow
 from ._model import DeepLinear
 from ._results import CheckDetails
 from ._schedule import Schedule, times_to
@@ -17,8 +18,6 @@ from ._start import Start
 
 _CHUNK_STEPS, _CHUNK_NUMBERS = 2048, 2**18
 _EVEN_STEPS = 200
-# About so many steps of descent pass for each one of the flow's solver.
-_STEPS_PER_SOLVER_STEP = 16
 
 
 def run(
@@ -30,19 +29,18 @@ def run(
     real, descent = on_device(precise, coarsest_dtype(model)), PlainDescent(schedule.learning_rate)
     length = int(np.clip(_CHUNK_NUMBERS // len(values), 2, _CHUNK_STEPS))
     started = start.strengths[start.strengths > start.zero]
-    smallest = np.asarray(started.min(initial=values[-1]) ** (1 / layers))
+    smallest = float(started.min(initial=values[-1]) ** (1 / layers))
 
     even = np.linspace(0, steps, _EVEN_STEPS).astype(int)
     recorder = Recorder(np.union1d(log_spaced(steps), even))
-    flowing, diverged_at = to_float64(model), None
+    flow, diverged_at = Flow(precise, to_float64(model), smallest), None
     half_steps, previous = np.full(len(values), np.inf), None
     for chunk in run_chunks(real, model, descent, steps, length=length):
         (modes, coupling), size = to_float64(chunk.records), len(chunk.steps)
         times = schedule.times(chunk.steps[0] + np.arange(length + 1))
         with float64_scope(), repeated(steps // length + 1):
             curves = np.asarray(s_curve(times[:, None], values, start.strengths, layers=layers))
-            with repeated(1 / (_STEPS_PER_SOLVER_STEP * LOOP_STEPS)):
-                flowing, flowed = to_float64(flow(precise, flowing, times - times[0], smallest))
+            flowed = flow.advance(times)
         curves, flowed = curves[:size], flowed[:size]
         with np.errstate(all="ignore"):
             scales = np.maximum(values[None], np.abs(curves))

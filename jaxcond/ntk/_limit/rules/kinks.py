@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -61,7 +62,7 @@ _value_and_slope = jit(
 
 def probe(function: Elementwise, t: np.ndarray) -> np.ndarray:
     """Values and slopes in float64. The points are padded to one shape, which compiles once."""
-    with float64_scope(), jax.ensure_compile_time_eval():
+    with float64_scope(), jax.core.eval_context():
         padded = np.asarray(_value_and_slope(function, np.resize(t, _CELLS * 4 * (_ORDER + 1))))
     return padded[:, : t.size].reshape(2, *t.shape)
 
