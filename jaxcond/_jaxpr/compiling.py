@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 # What a loop is taken to run, if its length is data.
 LOOP_STEPS = 256
+# The limits below leave room for a user to call again. A command does not, and says so with this.
+ONLY_CALL = 1 / 8
 
 _IN_ONE_PIECE: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import threadpoolctl
 from jax.extend import core
 
 from .._device.sharding import device_count
@@ -23,6 +24,8 @@ from .train import Progress
 Result = TypeVar("Result")
 
 THREADS = 2
+# So many runs wait, that the next width compiles while this one trains.
+AHEAD = 8
 _LINEAR_ALGEBRA = {item for name, item in vars(jax.lax.linalg).items() if name.endswith("_p")}
 
 
@@ -63,22 +66,37 @@ def in_order(jobs: Iterator[Job[Result]]) -> Iterator[Result]:
         while len(begun) > leaving:
             yield begun.popleft()()
 
-    with concurrent.futures.ThreadPoolExecutor(THREADS) as pool, contextlib.ExitStack() as at_exit:
+    with contextlib.ExitStack() as at_exit:
+        beside = at_exit.enter_context(contextlib.ExitStack())
+        pool = at_exit.enter_context(concurrent.futures.ThreadPoolExecutor(THREADS))
         at_exit.callback(is_over.set)
         while True:
             try:
                 job = next(jobs, None)
-            except BaseException:
+            except Exception:
                 yield from finished(leaving=0)
+                raise
+            except KeyboardInterrupt:
+                yield from finished(leaving=max(len(begun) - THREADS, 0))
                 raise
             if job is None or not job.is_detached:
                 yield from finished(leaving=0)
+                beside.close()
                 if job is None:
                     return
                 yield job.run(job.progress)
             else:
+                if not begun:
+                    beside.enter_context(_fewer_blas_threads())
                 begun.append(_begin(job, pool, is_over))
-                yield from finished(leaving=THREADS)
+                yield from finished(leaving=THREADS + AHEAD)
+
+
+def _fewer_blas_threads() -> contextlib.AbstractContextManager:
+    """NumPy's idle threads spin, on the cores that the runs need."""
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    most = min((each["num_threads"] for each in libraries.info()), default=1)
+    return libraries.limit(limits=max(most // (THREADS + 1), 1))
 
 
 def _begin(

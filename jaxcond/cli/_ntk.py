@@ -82,6 +82,7 @@ def ntk(
 
     from .. import ntk as topic
     from .._input.validation import one_of, positive
+    from .._jaxpr.compiling import ONLY_CALL, repeated
     from .._training.directory import Directory
     from ..ntk.examples import smooth_regression
     from ._cluster import joined
@@ -136,7 +137,7 @@ def ntk(
         }
         if against is not None:
             shared["against"] = against.lower().replace("-", "_")
-        with progress_bar("Training") as progress:
+        with progress_bar("Training") as progress, repeated(ONLY_CALL):
             shared |= {
                 "key": jax.random.key(seed),
                 "seeds": seeds or (3 if axis else 8),

@@ -12,7 +12,7 @@ from ..._network.task import Task
 from ..._training.grid import AbstractExperiment, part_of
 from ..._training.networks import Networks, Place
 from ..._training.optimizers import PlainDescent, at_width
-from ..._training.overlap import THREADS, may_run_beside_another
+from ..._training.overlap import AHEAD, THREADS, may_run_beside_another
 from ..._training.train import Progress
 from .._checks.length import run_length
 from .._checks.problem import Problem
@@ -157,7 +157,7 @@ class Study(AbstractExperiment[list[CheckDetails]]):
         first = self.problems.first(width)
         return (
             first.kernels.own.whole is not None
-            and 2 * (THREADS + 1) * self.bytes_needed(width) < device_bytes()
+            and (2 * THREADS + AHEAD) * self.bytes_needed(width) < device_bytes()
             and may_run_beside_another(step_of(first, self.plans(width)[0]))
         )
 
