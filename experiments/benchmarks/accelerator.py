@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import timed
 from jobs import additive, city_blocks, energy, force, images, key, mlp, normal, population, process
 from sweep_training import product_rate, time_sweep
+from timing import timed
 
 from jaxcond import (
     Report,

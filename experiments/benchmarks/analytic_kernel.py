@@ -8,7 +8,7 @@ import json
 
 import jax
 import numpy as np
-from harness import Timing, ask_peer, import_neural_tangents, show, timed
+from timing import Timing, ask_peer, import_neural_tangents, show, timed
 
 W_STD, B_STD = 2**0.5, 0.1
 

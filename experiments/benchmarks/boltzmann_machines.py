@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import show, timed
 from scipy import special
+from timing import show, timed
 
 from jaxcond import boltzmann
 

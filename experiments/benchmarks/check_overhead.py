@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import timed
+from timing import timed
 
 from jaxcond import nn, ntk
 

@@ -5,11 +5,11 @@ import time
 import tracemalloc
 
 import numpy as np
-from harness import Timing, show, timed
 from scipy.spatial.distance import cdist
 from skbio import DistanceMatrix
 from skbio.stats.ordination import pcoa
 from sklearn.manifold import ClassicalMDS
+from timing import Timing, show, timed
 
 from jaxcond import mds
 

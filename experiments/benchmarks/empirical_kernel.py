@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Timing, ask_peer, import_neural_tangents, show, timed
+from timing import Timing, ask_peer, import_neural_tangents, show, timed
 
 W_STD, B_STD = 2**0.5, 0.1
 # The other methods take minutes, or more memory than a laptop has, beyond this many entries.

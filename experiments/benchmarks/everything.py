@@ -15,8 +15,8 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
-from harness import timed
 from jobs import COMMANDS, FUNCTIONS
+from timing import timed
 
 
 def measure(name: str, size: int) -> str:

@@ -10,7 +10,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import show, timed
+from timing import show, timed
 
 from jaxcond import policy
 

@@ -2,8 +2,8 @@
 
 import jax
 import numpy as np
-from harness import show, timed
 from scipy.integrate import solve_ivp
+from timing import show, timed
 
 from jaxcond import deep_linear
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from harness import timed
+from timing import timed
 
 from jaxcond import nn, ntk
 

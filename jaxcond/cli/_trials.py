@@ -157,7 +157,7 @@ TRIALS = (
 
 
 def run_trials(trials: Sequence[Trial], seed: int, progress: Progress) -> list[Outcome]:
-    """The outcomes, in order. The longest trials run on threads of their own where that helps."""
+    """The outcomes, in order. The longest trials run on a thread of their own where that helps."""
 
     @repeated(ONLY_CALL)
     def run(trial: Trial) -> Outcome:
@@ -166,8 +166,8 @@ def run_trials(trials: Sequence[Trial], seed: int, progress: Progress) -> list[O
     # These use neither LAPACK nor callbacks, so no other program can wait for theirs.
     aside = [trial for trial in trials if trial.run is _width_scaling and may_use_threads()]
     outcomes: dict[Trial, Outcome] = {}
-    with ThreadPoolExecutor(2) as others:
-        begun = {trial: others.submit(run, trial) for trial in aside}
+    with ThreadPoolExecutor(1) as other:
+        begun = {trial: other.submit(run, trial) for trial in aside}
         for trial in sorted(trials, key=lambda trial: trial in begun):
             outcomes[trial] = begun[trial].result() if trial in begun else run(trial)
             progress(len(outcomes), len(trials))
