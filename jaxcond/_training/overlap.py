@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-import threadpoolctl
 from jax.extend import core
 
 from .._device.sharding import device_count
+from .._device.threads import fewer_blas_threads
 from .._device.tiles import by_device
 from .._jaxpr.walks import equations
 from .train import Progress
@@ -87,16 +87,9 @@ def in_order(jobs: Iterator[Job[Result]]) -> Iterator[Result]:
                 yield job.run(job.progress)
             else:
                 if not begun:
-                    beside.enter_context(_fewer_blas_threads())
+                    beside.enter_context(fewer_blas_threads())
                 begun.append(_begin(job, pool, is_over))
                 yield from finished(leaving=THREADS + AHEAD)
-
-
-def _fewer_blas_threads() -> contextlib.AbstractContextManager:
-    """NumPy's idle threads spin, on the cores that the runs need."""
-    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas")
-    most = min((each["num_threads"] for each in libraries.info()), default=1)
-    return libraries.limit(limits=max(most // (THREADS + 1), 1))
 
 
 def _begin(

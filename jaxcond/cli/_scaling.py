@@ -60,6 +60,7 @@ def scaling(
 
     from .. import scaling as topic
     from .._input.validation import one_of, positive
+    from .._jaxpr.compiling import ONLY_CALL, repeated
     from ._examples import prepare
     from ._inputs import runs_on
     from ._mend import Subject, mend
@@ -80,7 +81,7 @@ def scaling(
     fixed = FixedOptimizer.named(optimizer, rate, 1 if loss_function else batch_size or len(x))
 
     def check(description: str, make_model: Any, optimizer: Any) -> "options.Result":
-        with progress_bar(description) as progress:
+        with progress_bar(description) as progress, repeated(ONLY_CALL):
             return topic.check(
                 make_model,
                 x,

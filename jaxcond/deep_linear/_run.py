@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._device.precision import coarsest_dtype, float64_scope, on_device, to_float64
+from .._device.threads import fewer_blas_threads
 from .._jaxpr.compiling import repeated
 from .._training.loop import run_chunks
 from .._training.optimizers import PlainDescent
@@ -20,6 +21,7 @@ _CHUNK_STEPS, _CHUNK_NUMBERS = 2048, 2**18
 _EVEN_STEPS = 200
 
 
+@fewer_blas_threads()
 def run(
     model: DeepLinear, data: Statistics, start: Start, schedule: Schedule, progress: Progress | None
 ) -> CheckDetails:

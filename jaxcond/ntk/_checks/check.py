@@ -2,6 +2,7 @@ from typing import Any
 
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from ..._device.threads import fewer_blas_threads
 from ..._input.validation import key_or_default, positive
 from ..._jaxpr.compiling import repeated
 from ..._network.network import Apply
@@ -81,9 +82,10 @@ def check(
     task = Task.of(model, x, y, options, key_or_default(key))
     problem = Problem.of(task, against, lacks_formula(task, optimizer))
     steps = run_length(problem, optimizer, steps, for_any_start=False)
-    (run,) = run_together([problem], problem.plan(optimizer, steps), progress)
-    if is_nonlinear(run) and not problem.no_formula:
-        problem = problem.without_formula()
+    with fewer_blas_threads():
         (run,) = run_together([problem], problem.plan(optimizer, steps), progress)
+        if is_nonlinear(run) and not problem.no_formula:
+            problem = problem.without_formula()
+            (run,) = run_together([problem], problem.plan(optimizer, steps), progress)
     claim = f"Training this network {claimed(run, tolerance)}."
     return report_on([run], claim, *judge(run, tolerance), tolerance, run, remarks(run))
