@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ._training.train import TrainingRun
     from .report import Condition, Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Condition",

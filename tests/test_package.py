@@ -46,26 +46,25 @@ def test_no_private_jax_module_is_used():
     assert [path for path in sources if "jax._src" in path.read_text("utf-8")] == []
 
 
-def examples_in(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+DOCS = runpy.run_path(str(ROOT / "docs" / "refresh.py"))
+PAGES = [page for page in DOCS["PAGES"] if DOCS["EXAMPLE"].search(page.read_text("utf-8"))]
 
 
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_in(page)
-]
+def words(output):
+    """Last digits differ between machines."""
+    return re.sub(r"[-−+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?", "#", output).split()
 
 
-@pytest.mark.slow_cases("deep_linear.md", "ensembles.md", "ntk.md", "policy.md", "scaling.md")
+@pytest.mark.slow_cases(
+    "deep_linear.md", "ensembles.md", "ntk.md", "ntk_sweeps.md", "policy.md", "scaling.md"
+)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_documented_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
+def test_documented_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    program = "\n".join(examples_in(page))
-    exec(compile(program, page.name, "exec"), {})
-    printed = capsys.readouterr().out.splitlines()
-    for promised in re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE):
-        assert promised in printed
-
-
-def test_the_api_reference_is_current():
-    reference = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
-    assert reference == (ROOT / "docs" / "api.md").read_text("utf-8"), "Run docs/make_api.py."
+    for example, printed in DOCS["run_examples"](page.read_text("utf-8"), page.name):
+        for promised in re.findall(r"^print\(.*\)  # (.*)$", example["code"], re.MULTILINE):
+            assert promised in printed.splitlines()
+        if example["output"] is not None:
+            assert words(printed) == words(example["output"]), "Run docs/refresh.py."
+        if example["image"]:
+            assert (page.parent / example["image"]).exists(), "Run docs/refresh.py."

@@ -18,11 +18,11 @@ from ._deep_linear import deep_linear
 from ._destinations import require_safe_outputs
 from ._mds import mds
 from ._ntk import ntk
-from ._options import Json, Out, Seed, Strict
+from ._options import Json, Out, Seed, Strict, Verbose
 from ._policy import policy
 from ._readout import readout
 from ._scaling import scaling
-from ._show import say, show
+from ._show import publish, say
 from ._verify import verify
 
 app = typer.Typer(
@@ -44,7 +44,13 @@ def _overview() -> None:
     use_compilation_cache()
 
 
-def _shared(seed: Seed = 0, as_json: Json = False, out: Out = None, strict: Strict = False) -> None:
+def _shared(
+    seed: Seed = 0,
+    verbose: Verbose = False,
+    as_json: Json = False,
+    out: Out = None,
+    strict: Strict = False,
+) -> None:
     """The options of every command. A command's function lists only those that it reads."""
 
 
@@ -55,7 +61,10 @@ def _add_command(run: Callable[..., Any]) -> None:
     def command(**given: Any) -> None:
         require_safe_outputs(given)
         if (report := run(**{name: given[name] for name in own})) is not None:
-            show(report, as_json=given["as_json"], out=given["out"], strict=given["strict"])
+            text = report.text(verbose=given["verbose"])
+            publish(report, text, as_json=given["as_json"], out=given["out"])
+            if given["strict"] and report.verdict != "holds":
+                raise typer.Exit(1)
 
     options = [option for option in own.values() if option.name not in shared]
     command.__signature__ = inspect.Signature([*options, *shared.values()])  # pyright: ignore[reportFunctionMemberAccess]

@@ -20,6 +20,9 @@ Out = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of everything random.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 unless the claim holds.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Print every table and every condition's message.")
+]
 Tolerance = Annotated[float, typer.Option(help="The largest relative error that still holds.")]
 
 ExamplesFile = Annotated[

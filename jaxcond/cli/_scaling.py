@@ -46,6 +46,7 @@ def scaling(
     header: options.Header = None,
     ignore: options.Ignore = None,
     seed: options.Seed = 0,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
     out: options.Out = None,
     strict: options.Strict = False,
@@ -112,7 +113,7 @@ def scaling(
         return before
     subject = Subject(make_model, definition, x[0], fixed, listed, limit)
     reports, text = mend(subject, before, functools.partial(check, "Checking the mend"))
-    publish(reports, as_json=as_json, out=out, text=text)
+    publish(reports, text, as_json=as_json, out=out)
     *_, last = reports.reports.values()
     if strict and last.verdict != "holds":
         raise typer.Exit(1)

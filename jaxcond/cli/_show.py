@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-import typer
-
 from .._errors import InputError
 from .._output import printable_lines
 
@@ -54,22 +52,14 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         yield update
 
 
-def publish(
-    report: "Report | Collection", *, as_json: bool, out: Path | None, text: str | None = None
-) -> None:
-    """`text` is printed in place of the report's own."""
+def publish(report: "Report | Collection", text: str, *, as_json: bool, out: Path | None) -> None:
+    """Saves the report, and prints its `text` or its JSON."""
     try:
         if out is not None:
             report.save(out)
             say(f"Saved {out}")
     finally:
         # Also when saving fails, so that a full disk does not cost the result.
-        error = _write(sys.stdout, report.to_json() if as_json else text or str(report))
+        error = _write(sys.stdout, report.to_json() if as_json else text)
     if error is not None and not isinstance(error, BrokenPipeError):
         raise InputError(f"Cannot write to standard output: {error.strerror}.")
-
-
-def show(report: "Report", *, as_json: bool, out: Path | None, strict: bool) -> None:
-    publish(report, as_json=as_json, out=out)
-    if strict and report.verdict != "holds":
-        raise typer.Exit(1)

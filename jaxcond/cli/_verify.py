@@ -4,7 +4,12 @@ from . import _options as options
 from ._show import progress_bar, publish
 
 
-def verify(seed: options.Seed = 0, as_json: options.Json = False, out: options.Out = None) -> None:
+def verify(
+    seed: options.Seed = 0,
+    verbose: options.Verbose = False,
+    as_json: options.Json = False,
+    out: options.Out = None,
+) -> None:
     """Run every result, inside its conditions and with one broken.
 
     Exits with 1 if any outcome is not the expected one, with or without --strict.
@@ -26,6 +31,7 @@ def verify(seed: options.Seed = 0, as_json: options.Json = False, out: options.O
         reports[f"{trial.result}: {trial.setting}"] = report
     title = f"{len(rows) - surprises} of {len(rows)} outcomes are the expected ones"
     header = ["result", "setting", "predicted / measured", "verdict", "failed condition"]
-    publish(Collection(Table.of(title, header, rows), reports), as_json=as_json, out=out)
+    everything = Collection(Table.of(title, header, rows), reports)
+    publish(everything, everything.text(verbose=verbose), as_json=as_json, out=out)
     if surprises:
         raise typer.Exit(1)

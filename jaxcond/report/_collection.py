@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import final
 
-from .._output import check_destination, write_whole
+from .._output import check_destination, printable, write_whole
 from ._details import Table
 from ._figures import to_file
 from ._html import render
@@ -33,5 +33,14 @@ class Collection:
         else:
             write_whole(path, render("collection.html", collection=self))
 
+    def text(self, *, verbose: bool = False) -> str:
+        """The summary, which with `verbose` follows the whole of each report."""
+        whole = [
+            f"== {printable(title)} ==\n{report.text(verbose=True)}"
+            for title, report in self.reports.items()
+            if verbose
+        ]
+        return "\n\n".join([*whole, table_text(self.summary)])
+
     def __str__(self) -> str:
-        return table_text(self.summary)
+        return self.text()

@@ -107,7 +107,20 @@ class Report:
     def assert_holds(self) -> None:
         """Raises `AssertionError`, with the whole report, on "breaks" and on "undecided"."""
         if self.verdict != "holds":
-            raise AssertionError(str(self))
+            raise AssertionError(self.text(verbose=True))
+
+    def text(self, *, verbose: bool = False) -> str:
+        """The report as `print` shows it: the verdict, the cause and the remedy, in one screen.
+
+        **Arguments:**
+
+        - `verbose`: whether to add every table, and the message and role of every condition.
+
+        **Returns:**
+
+        Plain text.
+        """
+        return to_text(self, verbose)
 
     def panels(self) -> list[Panel]:
         own = self.details.panels() if isinstance(self.details, AbstractDetails) else []
@@ -197,7 +210,7 @@ class Report:
         )
 
     def __str__(self) -> str:
-        return to_text(self)
+        return self.text()
 
     def __repr__(self) -> str:
         return (

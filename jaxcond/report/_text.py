@@ -1,15 +1,19 @@
-"""A report as plain text."""
+"""A report as plain text: in one screen, or whole."""
 
 import textwrap
 from typing import TYPE_CHECKING
 
 from .._output import printable, printable_lines
+from ._condition import Condition
 from ._details import Table, cell
 
 if TYPE_CHECKING:
     from ._report import Report
 
-_WIDTH = 100
+_WIDTH, _SCREEN_LINES = 100, 36
+# Of the failed conditions, so many are explained in one screen.
+_EXPLAINED = 3
+_INDENT = " " * 8
 
 
 def _paragraph(text: str, first: str = "", later: str = "") -> str:
@@ -23,6 +27,10 @@ def _paragraph(text: str, first: str = "", later: str = "") -> str:
     )
 
 
+def _labelled(label: str, text: str) -> str:
+    return _paragraph(text, f"{label}:".ljust(len(_INDENT)), _INDENT)
+
+
 def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -33,33 +41,51 @@ def table_text(table: Table) -> str:
     return "\n".join([printable(table.title), *_aligned(rows)])
 
 
-def _conditions(report: "Report") -> str:
+def _lead(report: "Report", explained: tuple[str, ...]) -> str:
+    """The verdict, what was measured, and the failed conditions with their remedies."""
+    compared = f" for {report.compared}" if report.compared else ""
+    sizes = f"(error {cell(report.error)}, tolerance {cell(report.tolerance)})"
+    heading = printable(f"{report.topic}: {report.verdict.upper()}{compared}")
+    lines = [f"{heading}  {sizes}", _labelled("Reason", report.reason)]
+    first = "Cause" if report.verdict == "breaks" else "Failed"
+    for place, name in enumerate(explained):
+        condition = report.conditions.get(name)
+        message = condition.message if condition else "No measured condition accounts for it."
+        lines.append(_labelled("Also" if place else first, f"{name}. {message}"))
+    return "\n".join([*lines, _labelled("Claim", report.claim)])
+
+
+def _measured(name: str, condition: Condition) -> list[str]:
+    threshold = "" if condition.threshold is None else f"threshold {cell(condition.threshold)}"
+    return [name, condition.status, cell(condition.value), threshold]
+
+
+def _conditions(report: "Report", verbose: bool) -> list[str]:
     listed = report.ranked_conditions()
-    heads = _aligned(
-        [
-            [name, item.status, cell(item.value), f"threshold {cell(item.threshold)}", item.role]
-            for name, item in listed
-        ]
-    )
+    rows = _aligned([[*_measured(name, item), item.role * verbose] for name, item in listed])
     lines = ["Conditions"]
-    for head, (_, condition) in zip(heads, listed, strict=True):
-        lines += [head, _paragraph(condition.message, " " * 6, " " * 6)]
-    return "\n".join(lines)
+    for row, (name, condition) in zip(rows, listed, strict=True):
+        lines.append(row)
+        if verbose and name not in report.failed:
+            lines.append(_paragraph(condition.message, " " * 6, " " * 6))
+    return ["\n".join(lines)] if listed else []
 
 
-def to_text(report: "Report") -> str:
-    compared = f" for {printable(report.compared)}" if report.compared else ""
-    summary = [
-        f"{report.topic}: {report.verdict.upper()}{compared}  "
-        f"(error {cell(report.error)}, tolerance {cell(report.tolerance)})",
-        _paragraph(report.claim, "Claim:  ", " " * 8),
-        _paragraph(report.reason, "Reason: ", " " * 8),
-    ]
-    if report.failed:
-        summary.append(f"Failed: {', '.join(report.failed)}")
-    blocks = ["\n".join(summary), *map(table_text, report.tables)]
-    if report.conditions:
-        blocks.append(_conditions(report))
+def _height(blocks: list[str]) -> int:
+    return sum(block.count("\n") + 2 for block in blocks)
+
+
+def to_text(report: "Report", verbose: bool) -> str:
+    lead = _lead(report, report.failed if verbose else report.failed[:_EXPLAINED])
+    end = _conditions(report, verbose)
     if report.notes:
-        blocks.append("\n".join(["Notes", *(_paragraph(n, "  - ", "    ") for n in report.notes)]))
-    return printable_lines("\n\n".join(blocks))
+        # They say what was done to the user's data, so none is ever left out.
+        end.append("\n".join(["Notes", *(_paragraph(n, "  - ", "    ") for n in report.notes)]))
+    tables = list(map(table_text, report.tables))
+    shown = len(tables)
+    while not verbose and shown and _height([lead, *tables[:shown], *end]) >= _SCREEN_LINES:
+        shown -= 1
+    if left := len(tables) - shown:
+        more = f"{left} more table{'s' * (left > 1)}"
+        end.append(f"For {more}, use --verbose or report.text(verbose=True).")
+    return printable_lines("\n\n".join([lead, *tables[:shown], *end]))
