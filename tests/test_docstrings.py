@@ -33,9 +33,8 @@ each_name = pytest.mark.parametrize("name", NAMES)
 def listed(thing, *headings):
     """The names with which the items under these headings begin."""
     sections = re.split(r"^\*\*(\w+):\*\*", inspect.getdoc(thing) or "", flags=re.MULTILINE)
-    text = "".join(
-        map(dict(zip(sections[1::2], sections[2::2], strict=True)).get, headings, " " * 2)
-    )
+    under = dict(zip(sections[1::2], sections[2::2], strict=True))
+    text = "".join(under.get(heading, "") for heading in headings)
     return set(re.findall(r"`\**(\w+)`", " ".join(re.findall(r"^- (`.*?`):", text, re.MULTILINE))))
 
 

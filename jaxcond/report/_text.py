@@ -50,7 +50,7 @@ def _lead(report: "Report", explained: tuple[str, ...]) -> str:
     first = "Cause" if report.verdict == "breaks" else "Failed"
     for place, name in enumerate(explained):
         condition = report.conditions.get(name)
-        message = condition.message if condition else "No measured condition accounts for it."
+        message = "No condition accounts for it." if condition is None else condition.message
         lines.append(_labelled("Also" if place else first, f"{name}. {message}"))
     return "\n".join([*lines, _labelled("Claim", report.claim)])
 
