@@ -10,7 +10,7 @@ from ._details import Table, cell
 if TYPE_CHECKING:
     from ._report import Report
 
-_WIDTH, _SCREEN_LINES = 100, 36
+_WIDTH, _SCREEN_LINES = 100, 32
 # Of the failed conditions, so many are explained in one screen.
 _EXPLAINED = 3
 _INDENT = " " * 8
@@ -61,14 +61,19 @@ def _measured(name: str, condition: Condition) -> list[str]:
 
 
 def _conditions(report: "Report", verbose: bool) -> list[str]:
-    listed = report.ranked_conditions()
+    """In one screen, the failed ones have their sizes and the others only their names."""
+    ranked = report.ranked_conditions()
+    listed = [(name, item) for name, item in ranked if verbose or item.holds is False]
     rows = _aligned([[*_measured(name, item), item.role * verbose] for name, item in listed])
     lines = ["Conditions"]
     for row, (name, condition) in zip(rows, listed, strict=True):
         lines.append(row)
-        if verbose and name not in report.failed:
+        if name not in report.failed:
             lines.append(_paragraph(condition.message, " " * 6, " " * 6))
-    return ["\n".join(lines)] if listed else []
+    for label, outcome in (("Undecided", None), ("These hold", True)):
+        if not verbose and (names := [name for name, item in ranked if item.holds is outcome]):
+            lines.append(_paragraph(", ".join(names), f"  {label}: ", "    "))
+    return ["\n".join(lines)] if ranked else []
 
 
 def _height(blocks: list[str]) -> int:
@@ -85,7 +90,8 @@ def to_text(report: "Report", verbose: bool) -> str:
     shown = len(tables)
     while not verbose and shown and _height([lead, *tables[:shown], *end]) >= _SCREEN_LINES:
         shown -= 1
-    if left := len(tables) - shown:
-        more = f"{left} more table{'s' * (left > 1)}"
-        end.append(f"For {more}, use --verbose or report.text(verbose=True).")
+    if not verbose:
+        left = len(tables) - shown
+        more = f"{left} more table{'s' * (left > 1)} and " * (left > 0)
+        end.append(f"For {more}each condition in full: --verbose, or report.text(verbose=True).")
     return printable_lines("\n\n".join([lead, *tables[:shown], *end]))
