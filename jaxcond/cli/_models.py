@@ -38,8 +38,8 @@ def built_in_mlp(
     maker = make_model if by_depth else lambda width, key: make_model(width, depth, key)
     layers = "varying" if by_depth else depth
     return maker, (
-        f"The model is an MLP with {x.shape[1]} inputs, {layers} hidden {activation} layer(s) and "
-        f"{y.shape[1]} output(s), in the {parameterization} parameterization."
+        f"The model is an MLP ({activation}, depth {layers}) in the {parameterization} "
+        f"parameterization: {x.shape[1]} in, {y.shape[1]} out."
     )
 
 

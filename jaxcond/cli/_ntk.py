@@ -14,38 +14,55 @@ def ntk(
     target: options.Target = None,
     widths: Annotated[
         str | None,
-        typer.Option(help="With commas. [default: 32,64,…,1024; without a file, 32,128,512,2048]"),
+        typer.Option(
+            help="The widths to try, with commas. [default: 32,64,…,1024; without a file, "
+            "32,128,512,2048]"
+        ),
     ] = None,
-    depth: Annotated[int | None, typer.Option(min=1, help="Hidden layers. [default: 2]")] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, help="The MLP's hidden layers. [default: 2]")
+    ] = None,
     activation: Annotated[
-        str | None, typer.Option(help="relu, erf, gelu, tanh, … [default: relu]")
+        str | None, typer.Option(help="The MLP's: relu, erf, gelu, tanh, … [default: relu]")
     ] = None,
     parameterization: Annotated[
-        str | None, typer.Option(help="ntk, standard or mup. [default: ntk]")
+        str | None, typer.Option(help="How the MLP scales: ntk, standard or mup. [default: ntk]")
     ] = None,
     model: options.Model = None,
     against: Annotated[
-        str | None, typer.Option(help="infinite_width, sampled, linearized or auto.")
+        str | None,
+        typer.Option(
+            help="What to compare training with: infinite_width, the limit's kernel; sampled, the "
+            "mean kernel of wider networks; or linearized, each network's own expansion. "
+            "[default: the first that applies]"
+        ),
     ] = None,
     axis: Annotated[
-        str | None, typer.Option("--map", help="Map width against learning-rate, depth or scale.")
+        str | None, typer.Option("--map", help="Also vary one of learning-rate, depth or scale.")
     ] = None,
     seeds: Annotated[
         int | None, typer.Option(min=1, help="Runs at each width. [default: 8; 3 for a map]")
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Steps per run. [default: from the spectrum]")
+        int | None,
+        typer.Option(min=1, help="Steps per run. [default: enough to learn, 100 to 5000]"),
     ] = None,
     optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam or adamw.")] = "sgd",
     learning_rate: Annotated[
-        float | None, typer.Option(help="[default: 0.1/λmax; for adam and adamw, 0.3/width]")
+        float | None,
+        typer.Option(
+            help="The optimizer's rate. [default: 0.1 over the kernel's largest eigenvalue; "
+            "for adam and adamw, 0.3/width]"
+        ),
     ] = None,
     loss: options.Loss = "squared",
     batch_size: options.BatchSize = None,
     examples: options.Examples = 128,
     holdout: Annotated[
         int | None,
-        typer.Option(min=0, help="Rows to test on. [default: as many, up to a fifth of the file]"),
+        typer.Option(
+            min=0, help="Rows to test on. [default: --examples, up to a fifth of the file]"
+        ),
     ] = None,
     standardize: options.Standardize = True,
     resume: Annotated[
@@ -58,9 +75,11 @@ def ntk(
         str | None, typer.Option(metavar="HOST:PORT", help="Process 0's address, without Slurm.")
     ] = None,
     processes: Annotated[
-        int | None, typer.Option(min=1, help="Their number, without Slurm.")
+        int | None, typer.Option(min=1, help="The number of processes, without Slurm.")
     ] = None,
-    process_id: Annotated[int | None, typer.Option(min=0, help="This one's, from 0.")] = None,
+    process_id: Annotated[
+        int | None, typer.Option(min=0, help="This process's number, from 0.")
+    ] = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
     header: options.Header = None,
@@ -68,7 +87,12 @@ def ntk(
     tolerance: options.Tolerance = 0.05,
     seed: options.Seed = 0,
 ) -> "options.Result | None":
-    """At which width does the infinite-width kernel predict training, and why not before?"""
+    """At which width does the infinite-width kernel predict training, and why not before?
+
+    It trains networks of several widths beside the prediction: an MLP, or your own --model. The
+    verdict is on the widest, and the report names the width that is needed. For example:
+    jaxcond ntk data.csv --target price --out report.html
+    """
     if widths is None:
         widths = "32,64,128,256,512,1024" if file else "32,128,512,2048"
         widths = "16,64,256" if axis else widths

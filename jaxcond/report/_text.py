@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 _WIDTH, _SCREEN_LINES = 100, 32
 # Of the failed conditions, so many are explained in one screen.
 _EXPLAINED = 3
+# The first table is a topic's main result, and stays if it has at most so many rows.
+_MAIN_ROWS = 8
 _INDENT = " " * 8
 
 
@@ -87,8 +89,8 @@ def to_text(report: "Report", verbose: bool) -> str:
         # They say what was done to the user's data, so none is ever left out.
         end.append("\n".join(["Notes", *(_paragraph(n, "  - ", "    ") for n in report.notes)]))
     tables = list(map(table_text, report.tables))
-    shown = len(tables)
-    while not verbose and shown and _height([lead, *tables[:shown], *end]) >= _SCREEN_LINES:
+    shown, least = len(tables), sum(len(first.rows) <= _MAIN_ROWS for first in report.tables[:1])
+    while not verbose and shown > least and _height([lead, *tables[:shown], *end]) >= _SCREEN_LINES:
         shown -= 1
     if not verbose:
         left = len(tables) - shown

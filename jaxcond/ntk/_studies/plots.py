@@ -60,6 +60,8 @@ def budget(sweep: "SweepDetails", axes: "Axes") -> None:
         means = np.exp(np.log(drawable(sweep.reference_errors)).mean(axis=1))
         axes.plot(sweep.widths, means, "o--", color="grey", label="reference's own error")
     axes.set_title("The error budget")
+    # Room for the legend.
+    axes.set_ymargin(0.25)
     _width_axis(axes, sweep)
 
 
