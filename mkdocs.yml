@@ -20,6 +20,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
+extra_css: [manual.css]
 hooks: [docs/mathml.py]
 
 markdown_extensions:
@@ -38,7 +39,8 @@ plugins:
             # The docstrings are plain Markdown.
             docstring_style: null
             heading_level: 2
-            members_order: __all__
+            group_by_category: false
+            members_order: source
             filters: ["!^_", "!^(of|panels|tables)$"]
             inherited_members: true
             merge_init_into_class: true

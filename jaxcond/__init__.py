@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     )
     from ._errors import InputError
     from ._stats.estimate import Estimate
-    from ._training import train
-    from ._training.train import TrainingRun
+    from ._training.train import TrainingRun, train
     from .report import Condition, Report
 
 __version__ = "0.2.0"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
@@ -96,3 +97,10 @@ def test_the_example_runs_and_prints_what_it_says(name, tmp_path, monkeypatch, c
         printed = capsys.readouterr().out.splitlines()
         for promised in re.findall(r"^ *print\(.*\)  # (.*)$", example, re.MULTILINE):
             assert promised in printed
+
+
+@each_name
+def test_the_reference_lists_it(name):
+    topic, member, *_ = name.split(".") if "." in name else ("jaxcond", name)
+    page = Path(__file__).parents[1] / "docs" / "api" / f"{topic}.md"
+    assert member in re.findall(r"\w+", page.read_text("utf-8").partition("members:")[2])
