@@ -38,7 +38,29 @@ def _is_bytes(node: Any) -> bool:
 
 @final
 class Linearized(eqx.Module):
-    """f(x; θ₀) + J(x; θ₀)·(θ − θ₀). `parameters` is θ, and its only floating arrays."""
+    """A model's first-order expansion in its parameters, which `linearize` makes.
+
+    It is an equinox module, which you call and train like any other. For an input x it computes
+    f(x; θ₀) + J(x; θ₀)·(θ − θ₀). Here f is the original model, θ₀ its parameters when it was
+    linearised, and J its Jacobian there.
+
+    **Attributes:**
+
+    - `parameters`: θ, a pytree that starts at θ₀. These are the module's only floating-point
+      arrays, so gradients and weight decay reach nothing else.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    linear = ntk.linearize(model)
+    print(linear.parameters.layers[0].weight.shape, linear(x[0]).shape)  # (16, 6) (1,)
+    ```
+    """
 
     parameters: PyTree
     _anchor: Network
@@ -68,11 +90,36 @@ def linearize(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> Linearized:
-    """The model's first-order expansion around its present parameters (Lee et al. 2019).
+    """Makes a model's first-order expansion around its present parameters (Lee et al. 2019).
 
-    It takes what the model takes, a whole batch if it is `batched`, and starts equal to the model.
-    Its tangent kernel is the model's present one however it is trained: the anchor θ₀, and
-    whatever `trainable` leaves out, are never parameters.
+    The expansion starts equal to the model. However you train it, its tangent kernel stays the one
+    that the model has now. The model must have forward-mode derivatives, which `jax.custom_vjp`
+    does not give.
+
+    **Arguments:**
+
+    - `model`: the model to expand.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays. Those that it leaves out stay fixed.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model maps a whole batch. It is accepted as in `check`, and changes
+      nothing: the expansion always takes what the model takes.
+
+    **Returns:** a `Linearized` model.
+
+    **Example:**
+
+    ```python
+    import jax
+    import numpy as np
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    linear = ntk.linearize(model)
+    print(np.allclose(linear(x[0]), model(x[0]), atol=1e-5))  # True
+    ```
     """
     network = on_device(Network.of(model, trainable, apply))
     anchor = jax.tree.map(lambda leaf: _Bytes.of(leaf) if is_floating(leaf) else leaf, network)

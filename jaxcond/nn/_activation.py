@@ -37,10 +37,28 @@ NAMED: dict[str, Elementwise] = {
 
 @final
 class Activation(eqx.Module):
-    """An elementwise function, given by name or as a callable.
+    """A layer that applies one function to each entry of an array of any shape.
 
-    The names are relu, leaky_relu (slope 0.01), abs, erf, gelu (the exact one), sin, tanh,
-    sigmoid, softplus, silu, elu and identity. `name` is `None` for any other function.
+    **Arguments:**
+
+    - `name_or_function`: an elementwise function, or one of these names: `"relu"`, `"leaky_relu"`
+      (slope 0.01), `"abs"`, `"erf"`, `"gelu"` (the exact one), `"sin"`, `"tanh"`, `"sigmoid"`,
+      `"softplus"`, `"silu"`, `"elu"` and `"identity"`.
+
+    **Attributes:**
+
+    - `function`: the function that is applied.
+    - `name`: its name in the list above, or `None` for any other function.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    print(nn.Activation("relu")(jnp.array([-1.0, 2.0])))  # [0. 2.]
+    print(nn.Activation(jnp.tanh).name)  # tanh
+    ```
     """
 
     function: Elementwise = eqx.field(static=True)

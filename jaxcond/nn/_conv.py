@@ -16,11 +16,44 @@ from ._spatial import per_axis, require_windows
 
 @final
 class Conv(eqx.Module):
-    """`Dense` applied to every window of an example, with fan-in `in_channels`·∏`kernel_size`.
+    """A convolution, with the same scaling of its weights as `Dense`.
 
-    `kernel_size` has one entry per spatial axis; `stride` too, or one number for all. `"same"`
-    pads with zeros to ⌈length/stride⌉ outputs, `"circular"` wraps around by as much, and `"valid"`
-    does not pad.
+    It maps one example of shape `(in_channels, *positions)` to `(out_channels, *new_positions)`. It
+    acts as a `Dense` layer on every window, so its fan-in is `in_channels` times the number of
+    positions in a window.
+
+    **Arguments:**
+
+    - `in_channels`, `out_channels`: the numbers of channels before and after the layer.
+    - `kernel_size`: the window, with one entry for each spatial axis, such as `(3,)` for sequences
+      or `(3, 3)` for images.
+    - `stride`: the distance between windows. Give one number for all axes, or one for each. The
+      default is 1.
+    - `padding`: `"same"`, the default, pads with zeros so that an axis has ⌈length/stride⌉ outputs.
+      `"circular"` pads by as much, but wraps around. `"valid"` does not pad.
+    - `w_std`, `b_std`: the scales of the weights and of the bias, by default √2 and 0.1. With
+      `b_std=0` there is no bias.
+    - `parameterization`: `"ntk"`, the default, or `"standard"`, as in `Dense`.
+    - `key`: the random key that draws the parameters.
+
+    **Attributes:**
+
+    - `weight`: the stored weights, of shape `(out_channels, in_channels, *kernel_size)`.
+    - `bias`: the stored bias, of shape `(out_channels,)`, or `None`.
+    - `in_channels`, `out_channels`, `kernel_size`, `stride`, `padding`: as given, but `stride` is
+      always a tuple.
+    - `scaling`: internal.
+
+    **Example:**
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    layer = nn.Conv(3, 16, (3, 3), stride=2, key=jax.random.key(0))
+    print(layer(jnp.ones((3, 8, 8))).shape)  # (16, 4, 4)
+    ```
     """
 
     weight: Float[Array, "out in *window"]

@@ -11,11 +11,42 @@ from ._scaling import B_STD, W_STD, Scaling
 
 @final
 class Dense(eqx.Module):
-    """w_std·Wx/√in_size + b_std·b, with W and b standard normal; `b_std=0` means no bias.
+    """A fully connected layer, scaled as in the theory of wide networks.
 
-    `"ntk"` applies those factors in the forward pass. `"standard"` is the same function with the
-    factors in the initial values, so its kernel grows with width. `stored_scale` multiplies the
-    stored parameters and leaves the function alone; `output_scale` multiplies the function.
+    It maps one example x of shape `(in_size,)` to w_std·Wx/√in_size + b_std·b, of shape
+    `(out_size,)`. The entries of W and b are drawn from a standard normal. Use `jax.vmap` for a
+    batch.
+
+    **Arguments:**
+
+    - `in_size`, `out_size`: the lengths of the input and of the output.
+    - `w_std`, `b_std`: the scales of the weights and of the bias, by default √2 and 0.1. With
+      `b_std=0` there is no bias.
+    - `parameterization`: where those factors go. `"ntk"`, the default, applies them in the forward
+      pass, so that the tangent kernel has a limit as the network widens. `"standard"` puts them
+      into the initial values. That is the same function, but its kernel grows with the width.
+    - `stored_scale`: a factor on the stored parameters, by default 1. The forward pass divides it
+      out again, so it changes the gradients and not the function.
+    - `output_scale`: a factor on the layer's output, by default 1.
+    - `key`: the random key that draws the parameters.
+
+    **Attributes:**
+
+    - `weight`: the stored weights, of shape `(out_size, in_size)`.
+    - `bias`: the stored bias, of shape `(out_size,)`, or `None`.
+    - `in_size`, `out_size`: as given.
+    - `scaling`: internal.
+
+    **Example:**
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    layer = nn.Dense(6, 16, key=jax.random.key(0))
+    print(layer(jnp.ones(6)).shape, layer.weight.shape)  # (16,) (16, 6)
+    ```
     """
 
     weight: Float[Array, "out in"]

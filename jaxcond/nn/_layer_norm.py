@@ -10,9 +10,20 @@ VARIANCE_FLOOR = 1e-12
 
 @final
 class LayerNorm(eqx.Module):
-    """(x − mean)/√(variance + 10⁻¹²) over the channels, at each position (Ba et al. 2016).
+    """A layer that gives the channels mean 0 and variance 1 at each position (Ba et al. 2016).
 
-    It has no parameters.
+    It maps one example x of shape `(channels, *positions)` to (x − mean)/√(variance + 10⁻¹²), of
+    the same shape. It takes no arguments and has no parameters.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    normalised = nn.LayerNorm()(jnp.array([1.0, 5.0]))
+    print(normalised.round(3))  # [-1.  1.]
+    ```
     """
 
     def __call__(

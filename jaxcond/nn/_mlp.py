@@ -15,13 +15,45 @@ _MOST_LAYERS = 2000
 
 @final
 class MLP(eqx.Module):
-    """`depth` hidden layers of `width` units. `layers` alternates `Dense` and `Activation`.
+    """A fully connected network, made of `Dense` and `Activation` layers in turn.
 
-    `parameterization` is `"ntk"` or `"standard"`, as in `Dense`, or `"mup"`: the `"ntk"` network
-    with its output and its stored parameters divided by √width. Its kernel starts the same, so one
-    learning rate suits all widths, but it keeps moving however wide the network is. This is muP for
-    SGD and momentum only. Under Adam its features move more as it widens. For muP under Adam or any
-    other entrywise optimizer, on this or any other model, use `scaling.parameterize`.
+    It maps one example of shape `(in_size,)` to `(out_size,)`. No activation follows the last
+    layer.
+
+    **Arguments:**
+
+    - `in_size`, `out_size`: the lengths of the input and of the output.
+    - `width`: the number of units in each hidden layer.
+    - `depth`: the number of hidden layers, from 0 to 2000.
+    - `activation`: a name that `Activation` knows, or an elementwise function. The default is
+      `"relu"`.
+    - `w_std`, `b_std`: the scales of each layer's weights and bias, by default √2 and 0.1. With
+      `b_std=0` there are no biases.
+    - `parameterization`: `"ntk"`, the default, or `"standard"`, as in `Dense`. Or `"mup"`, which is
+      explained below.
+    - `key`: the random key that draws the parameters.
+
+    `"mup"` is the `"ntk"` network with its output and its stored parameters divided by √width. Its
+    kernel starts the same, so one learning rate suits all widths. But the kernel keeps moving,
+    however wide the network is. This is muP for SGD and momentum only: under Adam, the features
+    move more as the network widens. For muP under Adam or any other entrywise optimizer, on any
+    model, use `scaling.parameterize`.
+
+    **Attributes:**
+
+    - `layers`: a tuple of the layers. The `Dense` ones are `layers[0]`, `layers[2]` and so on, and
+      reports call them by these names.
+
+    **Example:**
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    print(jax.vmap(model)(jnp.ones((16, 6))).shape)  # (16, 1)
+    ```
     """
 
     layers: tuple[Dense | Activation, ...]

@@ -12,7 +12,26 @@ from ._spatial import per_axis, require_windows
 
 @final
 class AvgPool(eqx.Module):
-    """Means over windows of `size` that do not overlap. Positions left over are dropped."""
+    """A layer that takes the mean over windows that do not overlap.
+
+    It maps one example of shape `(channels, *positions)` to `(channels, *windows)`. Positions that
+    do not fill a window are dropped.
+
+    **Arguments:**
+
+    - `size`: the window, with one entry for each spatial axis, such as `(2,)` for sequences or
+      `(2, 2)` for images.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    sequence = jnp.array([[1.0, 3.0, 5.0, 7.0, 9.0]])
+    print(nn.AvgPool((2,))(sequence))  # [[2. 6.]]
+    ```
+    """
 
     size: tuple[int, ...] = eqx.field(static=True)
 
@@ -31,7 +50,19 @@ class AvgPool(eqx.Module):
 
 @final
 class GlobalAvgPool(eqx.Module):
-    """Each channel's mean over all positions."""
+    """A layer that takes each channel's mean over all positions.
+
+    It maps one example of shape `(channels, *positions)` to `(channels,)`, and takes no arguments.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    print(nn.GlobalAvgPool()(jnp.ones((3, 8, 8))).shape)  # (3,)
+    ```
+    """
 
     def __call__(
         self, x: Float[Array, "channels *positions"], *, key: PRNGKeyArray | None = None
@@ -41,7 +72,19 @@ class GlobalAvgPool(eqx.Module):
 
 @final
 class Flatten(eqx.Module):
-    """All channels and positions as one vector."""
+    """A layer that joins all channels and positions of one example into one vector.
+
+    It takes no arguments.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    print(nn.Flatten()(jnp.ones((3, 8, 8))).shape)  # (192,)
+    ```
+    """
 
     def __call__(
         self, x: Float[Array, "*shape"], *, key: PRNGKeyArray | None = None

@@ -10,7 +10,24 @@ from .._errors import InputError
 
 @final
 class Residual(eqx.Module):
-    """x + block(x) (He et al. 2016). A list of layers is taken as their `Sequential`."""
+    """A layer with a skip connection, which computes x + block(x) (He et al. 2016).
+
+    **Arguments:**
+
+    - `block`: a layer, or a list of layers that are applied in turn. Its output must have the shape
+      of its input. A `key` that is passed in a call is passed on to it.
+
+    **Example:**
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    from jaxcond import nn
+
+    layer = nn.Residual([nn.Activation("relu"), nn.Dense(16, 16, key=jax.random.key(0))])
+    print(layer(jnp.ones(16)).shape)  # (16,)
+    ```
+    """
 
     block: Callable[..., Array]
 

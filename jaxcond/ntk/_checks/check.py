@@ -40,27 +40,40 @@ def check(
 ) -> Report:
     """Trains `model`, and says whether a frozen tangent kernel predicts its outputs.
 
-    `error` is max_t ‖f(t) − P(t)‖ / max_t ‖P(t) − f(0)‖ over every step, for the prediction P.
-    With `x_test` it is the worse of that on the training and on the test inputs. Outputs whose
-    sizes differ over tenfold are judged apart in the same way.
+    The report's `error` is the largest gap between the real outputs f and the prediction P, as a
+    share of how far the prediction moves: max ‖f(t) − P(t)‖ / max ‖P(t) − f(0)‖, over every step t.
+    With `x_test`, it is taken on the training and on the test inputs apart, and the worse one
+    counts. Outputs whose sizes differ over tenfold are judged apart in the same way.
 
     **Arguments:**
 
-    - `model`: maps one example to its outputs. Its inexact arrays are the parameters.
-    - `x`, `y`: examples along the leading axis. `x` may be a tuple or dict of arrays.
-    - `against`: `"infinite_width"`; `"linearized"`, the network's own first-order expansion; or
-      `"auto"` for the first, where the model has a rule and the optimizer a kernel formula. It may
-      also be a kernel of your own: a matrix, or a function of two sets of examples.
-    - `optimizer`: any of optax's. By default plain descent with η·λmax = 0.1.
-    - `steps`: by default enough to learn most of the targets, between 100 and 5000.
-    - `loss`: `loss(f, y)`, a scalar function of one batch. By default ½·Σ(f − y)².
-    - `batch_size`, `key`: the size of minibatches, and the key that shuffles them.
-    - `x_test`, `y_test`: held-out inputs, and their targets for `details.scores`.
-    - `tolerance`: the largest error that still holds.
-    - `trainable`: an equinox filter spec that selects the parameters.
-    - `apply`: `apply(model, example)`, for a model that needs state or other arguments.
-    - `batched`: whether the model, or `apply`, maps a whole batch, as under batch norm.
-    - `progress`: called with the steps done and their total.
+    - `model`: maps one example to its outputs. It is not changed.
+    - `x`: the training inputs, with one example in each row. It may be a tuple or dict of such
+      arrays.
+    - `y`: their targets, with one row for each example.
+    - `against`: the reference. `"infinite_width"` is the infinite-width kernel, and `"linearized"`
+      is the network's own first-order expansion. `"auto"`, the default, takes the first if the
+      model has a rule and the optimizer has a kernel formula, and otherwise the second. You may
+      also give a kernel of your own: a function of two sets of examples, or a matrix on the
+      training and then the test examples.
+    - `optimizer`: any of optax's. The default is plain descent with learning rate × λmax = 0.1,
+      where λmax is the kernel's largest eigenvalue.
+    - `steps`: the number of updates. The default is enough to learn most of the targets, between
+      100 and 5000.
+    - `loss`: a function `loss(f, y)` from a batch's outputs and targets to one number. The default
+      is ½·Σ(f − y)², which is a sum and not a mean.
+    - `batch_size`: the number of examples in a minibatch. By default each step takes all of them.
+    - `x_test`: held-out inputs, on which the prediction must hold too. By default there are none.
+    - `y_test`: their targets, which are used only for `details.scores`.
+    - `key`: the random key that shuffles the minibatches. The default is a fixed one.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
+    - `progress`: a function `progress(done, total)`, which is told how many steps are done.
 
     **Returns:** a `Report` with `CheckDetails`.
 

@@ -72,11 +72,40 @@ def drift(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> Report:
-    """How far the tangent kernel on `x` moved between two checkpoints, however they were trained.
+    """Says whether the tangent kernel is the same at two checkpoints, however they were trained.
 
-    `error` is ‖Θ_after − Θ_before‖/‖Θ_before‖, in the Frobenius norm. Outputs over ten times
-    smaller than the largest are also judged on their own part of the kernel. Random keys inside
-    the model are those of `before` at both checkpoints, so that dropout is the same.
+    The report's `error` is ‖Θ_after − Θ_before‖/‖Θ_before‖, in the Frobenius norm. Outputs over ten
+    times smaller than the largest are also judged on their own part of the kernel.
+
+    **Arguments:**
+
+    - `before`: the model at the first checkpoint. It maps one example to its outputs.
+    - `after`: the same model at a later checkpoint. Any random keys inside it are replaced by those
+      of `before`, so that dropout is the same.
+    - `x`: the examples on which the kernel is computed, one in each row. It may be a tuple or dict
+      of such arrays.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
+
+    **Returns:** a `Report` with `DriftDetails`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    trained = jax.tree.map(lambda weight: 1.5 * weight, model)
+    report = ntk.drift(model, trained, x)
+    print(report.verdict, report.failed)  # breaks ('constant_kernel',)
+    ```
     """
     tolerance = positive("tolerance", tolerance)
     network, (inputs,) = network_on_device(before, trainable, apply, batched, x=x)

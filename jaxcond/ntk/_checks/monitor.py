@@ -49,18 +49,28 @@ def _snapshot(first: Network, network: Network, x: Array) -> _Snapshot:
 
 @final
 class Monitor:
-    """Says when a run leaves the kernel regime, from checkpoints alone.
+    """Watches your own training loop, and says when the run leaves its linearisation.
 
-    At each record it compares the outputs f(θ) with the linearisation f(θ₀) + J(θ − θ₀), and
-    measures the tangent kernel. It knows nothing of the optimizer. It keeps one copy of the initial
-    parameters, their kernel, and a few numbers for each record.
+    Build it before training, call `record` now and then, and call `report` at any time. Each record
+    compares the outputs f(θ) with the linearisation f(θ₀) + J(θ − θ₀), where θ₀ is the initial
+    parameters and J the Jacobian there. It also measures the tangent kernel.
+
+    A monitor needs only checkpoints, and knows nothing of the optimizer. It keeps one copy of the
+    initial parameters, their kernel, and a few numbers for each record.
 
     **Arguments:**
 
-    - `model`: the model before training, θ₀.
-    - `x`: a few examples to measure on, such as 64. They need not be training examples.
-    - `y`: their targets or class numbers, for the kernel's alignment with them.
-    - `trainable`, `apply`, `batched`: as in `check`.
+    - `model`: the model before training. It maps one example to its outputs.
+    - `x`: a few examples to measure on, such as 64, with one in each row. It may be a tuple or dict
+      of such arrays. They need not be training examples. Examples × outputs may be at most 8192.
+    - `y`: their targets or class numbers, which are used only for `details.alignments`. By default
+      there are none.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
 
     **Example:**
 
@@ -69,10 +79,12 @@ class Monitor:
     from jaxcond import nn, ntk
 
     x, y = ntk.examples.smooth_regression(16)
-    model = nn.MLP(6, 1, width=32, depth=1, key=jax.random.key(0))
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
     monitor = ntk.Monitor(model, x, y)
-    monitor.record(100, jax.tree.map(lambda weight: 1.5 * weight, model))
-    print(monitor.report().details.left_at)  # 100
+    trained = jax.tree.map(lambda weight: 1.5 * weight, model)
+    monitor.record(100, trained)
+    report = monitor.report()
+    print(report.verdict, report.details.left_at)  # breaks 100
     ```
     """
 
@@ -121,13 +133,16 @@ class Monitor:
         return np.sum((2 * gaps) ** 2 + (2 * size * start.outputs) ** 2, axis=0)
 
     def record(self, step: int, model: PyTree) -> None:
-        """Measures a checkpoint. It compiles once, for all records.
+        """Measures one checkpoint. Call it outside `jit`. All records share one compiled program.
 
         **Arguments:**
 
         - `step`: the number of updates so far. It must exceed that of the last record.
-        - `model`: the model after them, of the same structure as the first. Its arrays may be
-          NumPy's. Random keys in it are taken from the first, so that dropout stays the same.
+        - `model`: the model after those updates, with the same structure as the first. Its arrays
+          may be NumPy's. Any random keys in it are replaced by the first model's, so that dropout
+          stays the same.
+
+        **Returns:** nothing.
         """
         step = count("step", step, least=0)
         if self._records and step <= self._records[-1].step:
@@ -157,11 +172,12 @@ class Monitor:
             )
 
     def report(self, tolerance: float = 0.05) -> Report:
-        """Whether the run stayed near its linearisation at every record so far.
+        """Says whether the run stayed near its linearisation at every record so far.
 
         **Arguments:**
 
-        - `tolerance`: the largest gap that still holds, as a share of the largest movement.
+        - `tolerance`: the largest gap that still holds, as a share of the outputs' largest
+          movement. The default is 0.05.
 
         **Returns:** a `Report` with `MonitorDetails`. Its `error` is the largest gap.
         """

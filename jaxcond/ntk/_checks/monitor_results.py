@@ -34,13 +34,41 @@ class MonitorRecord(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class MonitorDetails(AbstractDetails):
-    """A run at its recorded `steps`.
+    """What a `Monitor` measured. It is the `details` of the monitor's report.
 
-    - `gaps`: ‖f(θ) − f(θ₀) − J(θ − θ₀)‖, over the largest ‖f(θ) − f(θ₀)‖ of all records.
-    - `left_at`: the first step whose gap exceeds the `tolerance`, or `None`.
-    - `kernel_changes`: ‖Θ − Θ₀‖/‖Θ₀‖; `layer_changes` has the same for each layer's own part.
-    - `sharpness`: the kernel's λmax.
-    - `alignments`: ⟨Θ, yyᵀ⟩ / (‖Θ‖·‖yyᵀ‖), or `None` without `y`.
+    Each array has one entry for each record. Below, θ is the parameters, J the Jacobian and Θ the
+    tangent kernel on the monitor's examples. θ₀ and Θ₀ are those before training.
+
+    **Attributes:**
+
+    - `steps`: the recorded steps.
+    - `gaps`: ‖f(θ) − f(θ₀) − J(θ − θ₀)‖, over the largest movement ‖f(θ) − f(θ₀)‖ of all records.
+      Outputs whose sizes differ over tenfold are also judged apart, and the worst counts.
+    - `left_at`: the first step whose gap exceeds the tolerance, or `None`. Where rounding is large,
+      only a gap well beyond it counts.
+    - `tolerance`: the tolerance of the report.
+    - `kernel_changes`: ‖Θ − Θ₀‖/‖Θ₀‖ in the Frobenius norm, or the same for a group of much smaller
+      outputs if that is worse.
+    - `layer_changes`: a dict from each layer's name to the same ratios for its own part of the
+      kernel, on up to 128 examples.
+    - `sharpness`: the largest eigenvalue of Θ. It has no factor of your loss in it.
+    - `alignments`: the cosine between Θ and yyᵀ, or `None` without `y`. It grows as the kernel
+      adapts to the targets.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    monitor = ntk.Monitor(model, x, y)
+    for step, growth in [(10, 1.001), (20, 1.5)]:
+        monitor.record(step, jax.tree.map(lambda weight: growth * weight, model))
+    details = monitor.report().details
+    print(details.steps, details.gaps > details.tolerance)  # [10 20] [False  True]
+    ```
     """
 
     steps: Int[np.ndarray, " records"]

@@ -102,50 +102,113 @@ _GROUP_OF = {
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """What one checked run showed. Each field of its four groups is an attribute of its own too.
+    """What one checked run showed. It is the `details` of a report from `check`.
 
-    `run` is the real run, in its `dtype`:
+    The fields lie in four groups, but you can read each directly: `details.losses` is
+    `details.run.losses`. Arrays over time have a row for each of the stored `steps`. Single numbers
+    such as `error` cover every step. Below, f is the outputs, Θ the tangent kernel and λmax its
+    largest eigenvalue.
 
-    - `outputs`, `test_outputs` and `losses`, at the stored `steps`; `diverged_at`, a step.
-    - `learned`: the share of the loss that training removed: of the loss of predicting 0, or of
-      the initial loss if that is less.
+    **Attributes:**
 
-    `descent` is the optimizer on the loss:
+    - `run`: the real training run.
+    - `descent`: the optimizer and the loss.
+    - `kernel`: the tangent kernel.
+    - `comparison`: the run beside its prediction.
 
-    - `learning_rate`, and the `stability_limit` of its product with `curvature`, which is λmax of
-      the network's own kernel times the loss's curvature.
-    - `sharpness`: the current kernel's λmax at `sharpness_steps`. `step_sizes` has the rate times
-      the curvature there, or is `None` for an optimizer without a known limit.
-    - `loss_scale`: c in c·½·Σ(f − y)², or `None` for another loss.
-    - `has_flow`: whether the steps are plain ones on such a loss, and so near a gradient flow.
-    - `nonlinearity`: the optimizer's largest departure from a linear one, at most 1.
+    The fields of `run`:
 
-    `kernel` is the tangent kernel:
+    - `steps`: the steps at which outputs were stored, from 0 to the last. There are at most about
+      64, spaced logarithmically.
+    - `outputs`: the training outputs, of shape `(stored steps, examples, *outputs)`.
+    - `test_outputs`: the same for `x_test`, or `None` without it.
+    - `losses`: the loss at each stored step.
+    - `learned`: the share of the loss that training removed. It is a share of the loss of
+      predicting 0, or of the initial loss if that is less. It is `None` if the run diverged.
+    - `diverged_at`: the first step whose outputs were not finite, or `None`.
+    - `dtype`: the name of the least precise dtype of the parameters and outputs.
 
-    - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm; `layer_changes`, by layer.
-    - `unlearnable`: the share of the squared residual in the kernel's null space. Like
-      `condition_number`, it is `None` for a kernel too large to diagonalise.
-    - `kernel_ratio`: the size of the network's own kernel, over that of the infinite-width one.
-    - `no_rule` and `off_law`: why the model has no limit, or its weights are not a fresh draw.
-    - `sampled_networks` and `sampled_width`: those of which a sampled reference is the mean.
-      `kernel_grows` says that the kernel's size changes with the width, which is then the run's.
-    - `uniform_inputs`: the fan-in of a first layer whose output is only roughly Gaussian.
+    The fields of `descent`:
 
-    `comparison` is the run `against` its prediction. Sizes are shares of the predicted `movement`,
-    over every step.
+    - `learning_rate`: the optimizer's measured rate, at the peak of its schedule. It is `None` for
+      an optimizer without a kernel formula, such as Adam.
+    - `curvature`: λmax at the start, of the network's own kernel times the loss's Hessian in the
+      outputs. Under the default loss it is λmax of Θ.
+    - `stability_limit`: the value that `learning_rate * curvature` must stay below, which is 2 for
+      plain descent. It is `None` where `learning_rate` is.
+    - `sharpness`, `sharpness_steps`: λmax of the current kernel, and the steps at which it was
+      measured. There are at most 12.
+    - `step_sizes`: the learning rate times the curvature at those steps, or `None` where
+      `learning_rate` is.
+    - `loss_scale`: c, if the loss is c·½·Σ(f − y)². It is `None` for any other loss.
+    - `has_flow`: whether the run is plain full-batch descent on such a loss, and so is near a
+      gradient flow.
+    - `nonlinearity`: the optimizer's largest departure from a linear one, from 0 to 1.
 
-    - `predicted` and `test_predicted`, with their `error` and `test_error`, and `predicted_losses`.
-    - `scores["network"]` and `scores["prediction"]`: at the last step, the `loss`, and where they
-      apply the `accuracy`, `test_loss` and `test_accuracy`.
-    - `budget`: the sizes of `initial_kernel`, `step_size` and `kernel_drift`; `gaps` has them at
-      the stored steps, and `finite_width` is the size of the first and the last together.
-    - `output_groups`: into how many groups of like size the outputs fall. Each is judged on its
-      own movement, and the worst counts.
+    The fields of `kernel`:
+
+    - `kernel_change`: ‖Θ_end − Θ₀‖/‖Θ₀‖, in the Frobenius norm. It is ∞ if the run diverged.
+    - `layer_changes`: a dict from each layer's name to the same ratio for its own part of the
+      kernel, on up to 128 examples.
+    - `condition_number`: the largest eigenvalue of the reference's kernel, over its smallest. It is
+      `None` for a kernel too large to diagonalise.
+    - `unlearnable`: the share of the squared initial residual that lies in that kernel's null
+      space, and so cannot be learned. It is `None` where `condition_number` is.
+    - `kernel_ratio`: the size of the network's own kernel, over that of the reference's. It is
+      `None` against the linearisation.
+    - `no_rule`: a sentence on why `"auto"` did not take the infinite-width kernel, or `None`.
+    - `off_law`: a sentence on why the weights do not look freshly drawn, or `None`.
+    - `uniform_inputs`: the fan-in of a first layer whose output is only roughly Gaussian, or
+      `None`.
+    - `sampled_networks`, `sampled_width`: the number and the width of the networks that a sampled
+      kernel averages. Both are `None` for other references.
+    - `kernel_grows`: whether a sampled kernel's size changes with the width, so that it was sampled
+      at the run's own width. It is `None` for other references.
+
+    The fields of `comparison` follow. Each error or size is a share of the predicted movement, and
+    is `None` or empty if the prediction does not move.
+
+    - `against`: the reference that was used: `"infinite_width"`, `"linearized"`, `"sampled"` or
+      `"given_kernel"`.
+    - `predicted`, `test_predicted`, `predicted_losses`: the prediction's counterparts of `outputs`,
+      `test_outputs` and `losses`.
+    - `movement`: the largest distance of the predicted training outputs from their start.
+    - `error`: the size of the largest gap between the run and the prediction. It is the report's
+      error.
+    - `test_error`: the same on `x_test` alone, or `None` without it.
+    - `budget`: a dict with the sizes of the gap's terms, `"initial_kernel"`, `"step_size"` and
+      `"kernel_drift"`. Against the linearisation it has only the last.
+    - `gaps`: a dict with the size of each term, and of `"error"`, at each stored step.
+    - `finite_width`: the size of the terms `"initial_kernel"` and `"kernel_drift"` together.
+    - `scores`: how well `scores["network"]` and `scores["prediction"]` fit at the last step. Each
+      has `loss`, `test_loss`, `accuracy` and `test_accuracy`. The test scores need `y_test`, and
+      the accuracies need targets that are classes. Otherwise they are `None`.
+    - `output_groups`: the number of groups of like size into which the outputs fall. Each group is
+      judged on its own movement, and the worst counts.
     - `rounding`: the size of the gap that rounding alone could make.
-    - `sampling_error` and `width_bias`: the standard error of a sampled reference's prediction,
-      and its distance from that of infinitely wide networks.
-    - `derivative_error`: the share by which the model's derivative misses the slope of its values.
-    - `directions`: the residual that remains along the kernel's main eigen-directions.
+    - `sampling_error`, `width_bias`: the standard error of a sampled kernel's prediction, and its
+      estimated distance from that of infinitely wide networks. Both are `None` for other
+      references.
+    - `derivative_error`: the share by which the model's derivative misses the slope of its values,
+      or `None` if that could not be measured.
+    - `directions`: the share of the initial residual that remains along up to six eigenvectors of
+      the kernel, those in which most is learned. It has their `eigenvalues`, and the `measured` and
+      the `predicted` shares, each of shape `(stored steps, directions)`. It is `None` where the
+      prediction has no such directions, as under a loss that is not squared.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    details = ntk.check(model, x, y, steps=100).details
+    print(details.against, details.steps[-1])  # infinite_width 100
+    print(max(details.budget, key=details.budget.get))  # initial_kernel
+    print(details.scores["network"].loss < details.losses[0])  # True
+    ```
     """
 
     run: RealRun = dataclasses.field(metadata=INLINE)
@@ -170,6 +233,8 @@ class CheckDetails(AbstractDetails):
 
     @staticmethod
     def from_plain(data: dict[str, Any]) -> "CheckDetails":
+        """Internal: rebuilds the details of a stored run."""
+
         def restore(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: restore(item) for name, item in value.items()}
@@ -181,9 +246,11 @@ class CheckDetails(AbstractDetails):
         return CheckDetails._of_fields(fields | {"directions": along, "scores": scores})
 
     def replace(self, **changes: Any) -> "CheckDetails":
+        """Internal: a copy in which some fields are changed."""
         return CheckDetails._of_fields({name: getattr(self, name) for name in _GROUP_OF} | changes)
 
     def without_outputs(self) -> "CheckDetails":
+        """Internal: a copy without the stored outputs, which saves memory in a sweep."""
         names = ("outputs", "predicted", "test_outputs", "test_predicted")
         arrays = {name: getattr(self, name) for name in names}
         return self.replace(**{name: a[:0].copy() for name, a in arrays.items() if a is not None})
@@ -199,6 +266,7 @@ class CheckDetails(AbstractDetails):
         return panels
 
     def facts(self) -> dict[str, object]:
+        """Internal: the rows of the report's table of the run."""
         is_scaled = self.loss_scale not in (None, 1.0)
         return {
             "steps": int(self.steps[-1]) if self.diverged_at is None else None,
@@ -220,9 +288,31 @@ class CheckDetails(AbstractDetails):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class DriftDetails(AbstractDetails):
-    """In the Frobenius norm: ‖Θ₁ − Θ₀‖/‖Θ₀‖, ‖Θ₁‖/‖Θ₀‖, and the cosine between the kernels.
+    """How two checkpoints' kernels differ. It is the `details` of a report from `drift`.
 
-    `layer_changes` has the first of these for each layer's own part of the kernel.
+    Θ₀ is the first checkpoint's tangent kernel, and Θ₁ is the second's. Norms are Frobenius norms.
+
+    **Attributes:**
+
+    - `kernel_change`: ‖Θ₁ − Θ₀‖/‖Θ₀‖, or the same for a group of much smaller outputs if that is
+      worse. It is the report's error.
+    - `growth`: ‖Θ₁‖/‖Θ₀‖.
+    - `alignment`: the cosine between the two kernels. It is 1 if the kernel was only rescaled.
+    - `layer_changes`: a dict from each layer's name to the change of its own part of the kernel, on
+      up to 128 examples.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    trained = jax.tree.map(lambda weight: 1.5 * weight, model)
+    details = ntk.drift(model, trained, x).details
+    print(details.growth > 1, list(details.layer_changes))  # True ['layers[0]', 'layers[2]']
+    ```
     """
 
     kernel_change: float

@@ -20,7 +20,32 @@ from .spectrum import AbstractClock, Flow, Spectrum
 
 @final
 class Gaussian(eqx.Module):
-    """Outputs are independent of each other, and share one covariance between examples."""
+    """A normal distribution of the outputs on a set of examples, as found in an `Ensemble`.
+
+    A model's different outputs are independent of each other. They share one covariance between the
+    examples. The shapes below are those from `ensemble`. Those from `posterior` have no axis of
+    times.
+
+    **Attributes:**
+
+    - `mean`: of shape `(times, examples, *outputs)`.
+    - `covariance`: of shape `(times, examples, examples)`.
+    - `variance`: the diagonal of the covariance, of shape `(times, examples)`. It is never
+      negative.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernels = ntk.analytic(model, x)
+    result = ntk.ensemble(kernels, y[:12], tests=4, times=[0.0, 1.0])
+    print(result.test.mean.shape, result.test.variance.shape)  # (2, 4, 1) (2, 4)
+    ```
+    """
 
     mean: Float[Array, "*times_examples_outputs"]
     covariance: Float[Array, "*times examples examples"]
@@ -32,10 +57,28 @@ class Gaussian(eqx.Module):
 
 @final
 class Ensemble(eqx.Module):
-    """`test` is `None` without test points.
+    """The distribution of the outputs that `ensemble` or `posterior` gives.
 
-    `condition_number` is that of the training kernel plus the ridge. It is infinite for a singular
-    kernel, as of repeated examples, whose null directions are not learned.
+    **Attributes:**
+
+    - `train`: a `Gaussian` for the training examples.
+    - `test`: a `Gaussian` for the test examples, or `None` if there are none.
+    - `condition_number`: the largest eigenvalue of the training kernel plus the ridge, over its
+      smallest. It is ∞ for a singular kernel, such as that of repeated examples. The null
+      directions are then not learned.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernels = ntk.analytic(model, x)
+    result = ntk.ensemble(kernels, y[:12], tests=4, times=[0.0, 1.0])
+    print(result.train.covariance.shape, result.test.covariance.shape)  # (2, 12, 12) (2, 4, 4)
+    ```
     """
 
     train: Gaussian
@@ -53,16 +96,46 @@ def ensemble(
     learning_rate: Any = None,
     ridge: Any = 0.0,
 ) -> Ensemble:
-    """Mean and covariance over initialisations, of training on ½·Σ(f − y)² + ½·ridge·‖θ − θ₀‖².
+    """Gives the mean and covariance of a trained, infinitely wide network over its initialisations.
 
-    With f(0) normal of mean 0 and covariance K, f(t) = f(0) + A·(y − f(0) on the training points),
-    where A = Θ(·, X)·H⁻¹(I − exp(−Ht)) and H = Θ(X, X) + ridge·I (Lee et al. 2019, "Wide neural
-    networks of any depth evolve as linear models under gradient descent").
+    The initial outputs f(0) are normal, with mean 0 and the NNGP kernel as their covariance.
+    Training on the examples X moves them to f(t) = f(0) + Θ(·, X)·H⁻¹·(I − exp(−Ht))·(y − f(0, X)).
+    Here Θ is the tangent kernel, and H = Θ(X, X) + ridge·I (Lee et al. 2019, "Wide neural networks
+    of any depth evolve as linear models under gradient descent").
 
-    `kernels` has `.ntk` and `.nngp`, from `analytic` or `monte_carlo`, on the training examples
-    followed by `tests` test examples. `times`, `steps` and `learning_rate` are as in `predict`,
-    and the results have a leading time axis. Like `predict`, it refuses a result that rounding of
-    the kernel would spoil.
+    If rounding of the kernel may change the result by over 1%, it raises an `InputError`. Under
+    `jit`, `vmap` or `grad` the result is then NaN.
+
+    **Arguments:**
+
+    - `kernels`: the result of `analytic` or `monte_carlo`, or anything with `.ntk` and `.nngp`.
+      Compute it on the N training examples followed by the test examples, so that each matrix has
+      `N + tests` rows and columns.
+    - `y`: the training targets, of shape `(N, *outputs)`.
+    - `tests`: the number of test examples, by default 0.
+    - `times`: one time or a vector of times of the gradient flow. Time is the learning rate times
+      the number of steps. The default is ∞, the end of training.
+    - `steps`, `learning_rate`: give both, in place of `times`, for exact gradient descent. `steps`
+      is one count or a vector of counts.
+    - `ridge`: adds ½·ridge·‖θ − θ₀‖² to the loss ½·Σ(f − y)², which pulls the parameters θ towards
+      their initial values. The default is 0.
+
+    **Returns:** an `Ensemble`. Its means and covariances have a leading axis of times, even for one
+    time.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernels = ntk.analytic(model, x)
+    result = ntk.ensemble(kernels, y[:12], tests=4, times=[0.0, 1.0])
+    before, after = result.test.variance.mean(axis=1)
+    print(result.test.mean.shape, after < before)  # (2, 4, 1) True
+    ```
     """
     if not (hasattr(kernels, "ntk") and hasattr(kernels, "nngp")):
         raise InputError(
@@ -80,11 +153,38 @@ def posterior(
     tests: int = 0,
     ridge: Any = 0.0,
 ) -> Ensemble:
-    """The Bayesian posterior of f, given y = f + noise of variance `ridge` (Lee et al. 2018).
+    """Gives the Bayesian posterior of an infinitely wide network's outputs (Lee et al. 2018).
 
-    With G = (K(X, X) + ridge·I)⁻¹, its mean is K(·, X)·G·y and its covariance is
-    K − K(·, X)·G·K(X, ·). `nngp` is K on the training examples followed by `tests` test examples.
-    The results have no time axis.
+    The prior of the outputs f is normal, with mean 0 and covariance K. The targets on the training
+    examples X are f plus normal noise. With G = (K(X, X) + ridge·I)⁻¹, the posterior has mean
+    K(·, X)·G·y and covariance K − K(·, X)·G·K(X, ·).
+
+    If rounding of the kernel may change the result by over 1%, it raises an `InputError`. Under
+    `jit`, `vmap` or `grad` the result is then NaN.
+
+    **Arguments:**
+
+    - `nngp`: the matrix K, such as `analytic(model, x).nngp`. Compute it on the N training examples
+      followed by the test examples, so that it has `N + tests` rows and columns.
+    - `y`: the training targets, of shape `(N, *outputs)`.
+    - `tests`: the number of test examples, by default 0.
+    - `ridge`: the variance of the noise, by default 0.
+
+    **Returns:** an `Ensemble` with no axis of times. Its variance is that of f. Add `ridge` for
+    that of a new noisy target.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernels = ntk.analytic(model, x)
+    belief = ntk.posterior(kernels.nngp, y[:12], tests=4, ridge=0.01)
+    print(belief.test.mean.shape, belief.test.variance.shape)  # (4, 1) (4,)
+    ```
     """
     forever = Flow(np.full(1, np.inf))
     result = _solve((("nngp", nngp),) * 2, y, tests, forever, ridge, is_noise=True)

@@ -26,7 +26,39 @@ def product(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> Float[Array, "*rows"]:
-    """Θv = J(Jᵀv), shaped like `v`, which has an entry for each example and output."""
+    """Multiplies a vector by a network's own tangent kernel, without forming the kernel.
+
+    It computes Θv as J(Jᵀv), where J is the Jacobian of the outputs in the parameters. Use it where
+    the matrix from `empirical` would be too large.
+
+    **Arguments:**
+
+    - `model`: maps one example to O outputs, in an array of any shape.
+    - `x`: N examples, one in each row. It may be a tuple or dict of such arrays.
+    - `v`: an entry for each example and output. Its shape is `(N, *outputs)`, or `(N·O,)` in the
+      order of `y.reshape(-1)`.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
+
+    **Returns:** Θv, in the shape of `v`.
+
+    **Example:**
+
+    ```python
+    import jax
+    import numpy as np
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    result = ntk.product(model, x, y)
+    print(np.allclose(result, ntk.empirical(model, x) @ y, atol=1e-3))  # True
+    ```
+    """
     table, (inputs,) = checked_inputs(batched, x=x)
     network, vector = Network.of(model, trainable, apply, table), real_array("v", v)
     rows = network.kernel_rows("x", inputs)
@@ -52,9 +84,37 @@ def top_eigenpairs(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, "rows count"]]:
-    """The empirical kernel's largest eigenvalues, descending, and their vectors as columns.
+    """Finds the largest eigenvalues of a network's own tangent kernel, without forming the kernel.
 
-    They come from Lanczos iteration on `product`, in float64. Rows are ordered as `y.reshape(-1)`.
+    It uses Lanczos iteration on products with the kernel, in float64.
+
+    **Arguments:**
+
+    - `model`: maps one example to O outputs, in an array of any shape.
+    - `x`: N examples, one in each row. It may be a tuple or dict of such arrays.
+    - `count`: the number of eigenvalues. It must be below N·O. For all of them, use `empirical`.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
+
+    **Returns:** `(values, vectors)`, two NumPy arrays. `values` has shape `(count,)`, with the
+    largest first. `vectors` has shape `(N·O, count)`. Its columns are the eigenvectors, and its
+    rows are in the order of `y.reshape(-1)`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    values, vectors = ntk.top_eigenpairs(model, x, 2)
+    print(values[0] > values[1], vectors.shape)  # True (16, 2)
+    ```
     """
     network, (inputs,) = network_on_device(model, trainable, apply, batched, x=x)
     rows = network.kernel_rows("x", inputs)

@@ -17,10 +17,28 @@ from .spectrum import AbstractClock, Descent, Flow, Spectrum
 
 @final
 class Prediction(eqx.Module):
-    """Outputs with a leading time axis; `test` is `None` without a test kernel.
+    """The outputs that `predict` gives for training under a frozen kernel.
 
-    `condition_number` is the kernel's, infinite where it is singular to rounding. `unlearnable`
-    is the share of ‖y − f(0)‖² in its null space, which never decays.
+    **Attributes:**
+
+    - `train`: the outputs on the training examples, of shape `(times, examples, *outputs)`.
+    - `test`: those on the test examples, of shape `(times, tests, *outputs)`. It is `None` without
+      a `test_kernel`.
+    - `condition_number`: the kernel's largest eigenvalue over its smallest. It is ∞ if the kernel
+      is singular to within rounding.
+    - `unlearnable`: the share of ‖y − f(0)‖² that lies in the kernel's null space. Training never
+      removes that part.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import ntk
+
+    # This kernel cannot move the second example.
+    prediction = ntk.predict(np.diag([1.0, 0.0]), np.ones(2), 0)
+    print(prediction.train, prediction.unlearnable)  # [[1. 0.]] 0.5
+    ```
     """
 
     train: Float[Array, "times examples *outputs"]
@@ -40,17 +58,44 @@ def predict(
     test_kernel: Float[ArrayLike, "test_rows rows"] | None = None,
     test_f0: Float[ArrayLike, "tests *outputs"] | None = None,
 ) -> Prediction:
-    """Training on ½·Σ(f − y)² under a frozen kernel Θ (Jacot et al. 2018).
+    """Predicts the outputs during training from a frozen kernel, without training a network.
 
-    At `times` (∞ by default), the flow f(t) = y + exp(−Θt)(f(0) − y). After each count in `steps`,
-    exact gradient descent, with (I − learning_rate·Θ)^steps in place of the exponential.
+    Gradient flow on ½·Σ(f − y)² under the kernel Θ gives f(t) = y + exp(−Θt)(f(0) − y) (Jacot et
+    al. 2018). Gradient descent has (I − learning_rate·Θ)^steps in place of the exponential.
 
-    `kernel` is (N, N), shared by all outputs, or (N·O, N·O) in the order of `y.reshape(-1)`.
-    `test_kernel` has the test examples in its rows and the same columns. `f0` and `test_f0` are the
-    network's own initial outputs, or one number for all.
-
-    Where rounding of the kernel may change the result by over 1%, it raises `InputError`. Under
+    If rounding of the kernel may change the result by over 1%, it raises an `InputError`. Under
     `jit`, `vmap` or `grad` the result is then NaN.
+
+    **Arguments:**
+
+    - `kernel`: the kernel on the N training examples. With O outputs, its shape is `(N, N)` if all
+      outputs share it, or `(N·O, N·O)` in the order of `y.reshape(-1)`.
+    - `y`: the targets, of shape `(N, *outputs)`.
+    - `f0`: the network's initial outputs, of the same shape, or one number for all.
+    - `times`: one time or a vector of times of the gradient flow. Time is the learning rate times
+      the number of steps. The default is ∞, the end of training.
+    - `steps`, `learning_rate`: give both, in place of `times`, for exact gradient descent. `steps`
+      is one count or a vector of counts.
+    - `test_kernel`: the kernel between the test examples, in its rows, and the training examples,
+      in its columns. By default there are no test examples.
+    - `test_f0`: the initial outputs on the test examples, or one number for all. A `test_kernel`
+      needs it, unless `f0` is 0.
+
+    **Returns:** a `Prediction`. Its outputs have a leading axis of times, even for one time.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernel, f0 = ntk.empirical(model, x), jax.vmap(model)(x)
+    prediction = ntk.predict(kernel, y, f0, steps=[0, 100], learning_rate=0.01)
+    before, after = ((prediction.train - y[None]) ** 2).sum(axis=(1, 2))
+    print(prediction.train.shape, after < before)  # (2, 16, 1) True
+    ```
     """
     kernel, y = real_array("kernel", kernel), examples("y", y)
     f0 = _like("f0", f0, y.shape)

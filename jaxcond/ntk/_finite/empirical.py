@@ -43,29 +43,50 @@ def empirical(
     batched: bool = False,
     tile: int | None = None,
 ) -> Float[Array, "rows columns"]:
-    """Θ(x₁, x₂) = J(x₁)·J(x₂)ᵀ, with J the Jacobian of the model's outputs in its parameters.
+    """Computes a real network's own tangent kernel.
 
-    A weight used once per example, on a vector, contributes (Gram of its inputs) ⊙ (Gram of its
-    output cotangents), and no Jacobian is formed (Novak, Sohl-Dickstein and Schoenholz 2022, "Fast
-    finite width neural tangent kernel"). A weight applied at many positions, as in a transformer, a
-    convolution or an embedding, contributes the sum of those products over pairs of positions, or
-    its Jacobian if that costs less. Other parameters are differentiated a tile at a time.
+    The kernel is Θ(x₁, x₂) = J(x₁)·J(x₂)ᵀ, where J is the Jacobian of the outputs in the
+    parameters.
 
-    Args:
-        model: maps one example to O numbers, in an array of any shape. Each floating array in it
-            is a parameter of its own, as for `jax.grad`.
-        x1: N1 examples along the leading axis: an array, or a tuple or dict of arrays.
-        x2: N2 examples of the same shape; `x1` by default.
-        outputs: `"full"` gives (N1·O, N2·O), ordered as `y.reshape(-1)`. `"mean"` gives (N1, N2),
-            the mean over outputs of each output's kernel with itself.
-        trainable: an equinox filter spec that selects the parameters; all by default.
-        apply: `apply(model, example)`, for a model that needs state or other arguments.
-        batched: whether the model maps a whole batch. `x1` and `x2` are then one batch each.
-        tile: how many examples are differentiated at once; by default, as many as memory allows.
-            It changes time and memory, and not the result.
+    It avoids forming J where it can. A weight matrix that is used once per example, on a vector,
+    needs only the Gram matrices of its inputs and of its output cotangents (Novak, Sohl-Dickstein
+    and Schoenholz 2022, "Fast finite width neural tangent kernel"). A weight that is applied at
+    many positions, as in a transformer or a convolution, is summed over pairs of positions, unless
+    its Jacobian costs less. Other parameters are differentiated a tile of examples at a time.
 
-    Returns:
-        The kernel, in the dtype of the parameters and outputs, and at least float32.
+    **Arguments:**
+
+    - `model`: maps one example to O outputs, in an array of any shape. Each floating-point array in
+      it is a parameter of its own, as for `jax.grad`.
+    - `x1`: the N1 examples of the kernel's rows, along the leading axis. It may be a tuple or dict
+      of such arrays.
+    - `x2`: the N2 examples of its columns. The default is `x1`.
+    - `outputs`: `"full"`, the default, gives a row for each example and output, in the order of
+      `y.reshape(-1)`. `"mean"` gives a row for each example, and averages each output's kernel with
+      itself.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm.
+      `x1` and `x2` are then one batch each. The default is `False`.
+    - `tile`: how many examples are differentiated at once. The default is as many as memory allows.
+      It changes the time and the memory, and not the result.
+
+    **Returns:** the kernel, of shape `(N1·O, N2·O)` for `"full"` and `(N1, N2)` for `"mean"`. It
+    has the dtype of the parameters and outputs, and at least float32.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 3, width=16, depth=1, key=jax.random.key(0))
+    print(ntk.empirical(model, x).shape)  # (48, 48)
+    print(ntk.empirical(model, x, outputs="mean").shape)  # (16, 16)
+    ```
     """
     table, (x1, x2) = checked_inputs(batched, x1=x1, x2=x2)
     one_of("outputs", outputs, ("full", "mean"))

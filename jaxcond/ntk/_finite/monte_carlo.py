@@ -22,7 +22,33 @@ _MOST_SAMPLES = 10**6
 
 
 class SampledKernels(NamedTuple):
-    """Means over networks, and the standard error of each entry."""
+    """The kernels that `monte_carlo` estimates, as a named tuple.
+
+    Each matrix has a row for each example of `x1`, and a column for each example of `x2`.
+
+    **Attributes:**
+
+    - `ntk`: the mean of the networks' tangent kernels.
+    - `nngp`: the mean of the products f(x₁)·f(x₂) of their outputs.
+    - `ntk_error`, `nngp_error`: the standard error of each entry. It measures the sampling, and not
+      the distance from this width to an infinite one.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+
+    def make_model(key):
+        return nn.MLP(6, 1, width=16, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    sampled = ntk.monte_carlo(make_model, x, samples=8, key=jax.random.key(0))
+    print(sampled.ntk_error[0, 0] < sampled.ntk[0, 0])  # True
+    ```
+    """
 
     ntk: Float[Array, "n1 n2"]
     nngp: Float[Array, "n1 n2"]
@@ -41,10 +67,44 @@ def monte_carlo(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> SampledKernels:
-    """The means of Θ(x₁, x₂) and f(x₁)·f(x₂) over `samples` networks `make_model(key)`.
+    """Estimates the tangent and NNGP kernels of any model, by averaging over random networks.
 
-    Both are means over outputs too, as `analytic` is. The standard errors measure the sampling,
-    and not the distance from this width to an infinite one. One network is held at a time.
+    Use it on wide networks where `analytic` has no rule. The NNGP kernel is the mean of
+    f(x₁)·f(x₂), for the outputs f. Both kernels are also averaged over the outputs, as those of
+    `analytic` are. Only one network is held in memory at a time.
+
+    **Arguments:**
+
+    - `make_model`: a function `make_model(key)` that returns a new model.
+    - `x1`: the N1 examples of the kernel's rows, along the leading axis. It may be a tuple or dict
+      of such arrays.
+    - `x2`: the N2 examples of its columns. The default is `x1`.
+    - `samples`: the number of networks, from 2 to a million.
+    - `key`: the random key from which the networks are drawn.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm.
+      `x1` and `x2` are then one batch each. The default is `False`.
+
+    **Returns:** `SampledKernels`, whose matrices have shape `(N1, N2)`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+
+    def make_model(key):
+        return nn.MLP(6, 1, width=16, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    sampled = ntk.monte_carlo(make_model, x, samples=8, key=jax.random.key(0))
+    print(sampled.ntk.shape, sampled.nngp.shape)  # (16, 16) (16, 16)
+    ```
     """
     if isinstance(make_model, eqx.Module) or not callable(make_model):
         raise InputError(

@@ -21,7 +21,29 @@ from .tiles import fill_kernels, require_room
 
 
 class Kernels(NamedTuple):
-    """The tangent kernel of each output, and that output's covariance over initialisations."""
+    """The two infinite-width kernels that `analytic` gives, as a named tuple.
+
+    Each matrix has a row for each example of `x1`, and a column for each example of `x2`. All of a
+    model's outputs share them.
+
+    **Attributes:**
+
+    - `ntk`: the tangent kernel, which governs training by gradient descent.
+    - `nngp`: the covariance of an output over random initialisations. It is the kernel of the
+      neural network Gaussian process (NNGP).
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import nn, ntk
+
+    x, y = ntk.examples.smooth_regression(16)
+    model = nn.MLP(6, 1, width=16, depth=1, activation="erf", key=jax.random.key(0))
+    kernels = ntk.analytic(model, x)
+    print(kernels.ntk.shape, kernels.nngp.shape)  # (16, 16) (16, 16)
+    ```
+    """
 
     ntk: Float[Array, "n1 n2"]
     nngp: Float[Array, "n1 n2"]
@@ -36,31 +58,38 @@ def analytic(
     apply: Apply | None = None,
     tile: int | None = None,
 ) -> Kernels:
-    """The infinite-width kernels of a model, read from its code.
+    """Computes the kernels that a model would have if every hidden layer were infinitely wide.
 
-    Every hidden layer is taken to be wide. From K = x·x′/d and Θ = 0 (Jacot et al. 2018), m
-    weights of variance v, times c, give K′ = c²·v·m·K and Θ′ = c²·m·K + c²·v·m·Θ. An activation
-    gives K′ = E[φ(u)φ(v)] and Θ′ = E[φ′(u)φ′(v)]·Θ, with (u, v) normal of covariance K. A kernel
-    that grows with width, as under stock initialisation, is given to leading order at the real
-    widths. The law of each array of weights is that of its layer, if the layer is known and the
-    array agrees with it, and is otherwise measured.
+    It reads the model's code, so the model needs no special layers. An operation that no rule
+    covers raises an `InputError`, which names the operation and its line.
 
-    An operation that no rule covers raises an `InputError` that names it and its line.
+    The rules carry two kernels through the model: the covariance K of a unit's values, and the
+    tangent kernel Θ (Jacot et al. 2018). Inputs of length d start them at K = x·x′/d and Θ = 0. A
+    layer that sums over m weights of variance v, and multiplies by c, gives K′ = c²·v·m·K and
+    Θ′ = c²·m·K + c²·v·m·Θ. An activation φ gives K′ = E[φ(a)φ(b)] and Θ′ = E[φ′(a)φ′(b)]·Θ, where
+    (a, b) is normal with covariance K.
+
+    The distribution of each array of weights is the one that its layer declares, if the layer is
+    known and the array agrees with it. Otherwise it is measured from the array. Under equinox's own
+    initialisation the kernel grows with the width. Such a kernel is given to leading order, at the
+    model's real widths.
 
     **Arguments:**
 
     - `model`: a module that maps one example to its outputs, or any pytree with `apply`.
-    - `x1`: the examples of the rows: an array of numbers or of integer tokens, or a tuple or dict
-      of arrays, each with a leading axis of examples.
-    - `x2`: the examples of the columns; by default `x1`.
-    - `trainable`: an equinox filter spec. Parameters that it leaves out add nothing to Θ.
-    - `apply`: `apply(model, example)`, where the model is not simply called.
-    - `tile`: at most `tile` × `tile` pairs are computed at a time. The default suits the device.
+    - `x1`: the N1 examples of the kernels' rows, along the leading axis. It is an array of numbers
+      or of integer tokens, or a tuple or dict of such arrays.
+    - `x2`: the N2 examples of their columns. The default is `x1`.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays. Those that it leaves out add nothing to Θ.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `tile`: at most `tile` × `tile` pairs of examples are computed at a time. The default is 512
+      on a CPU, and 2048 on an accelerator.
 
-    **Returns:**
-
-    `Kernels`, in the dtype of the inputs and at least float32. If the output still has positions,
-    each is the mean of their own kernels.
+    **Returns:** `Kernels`, whose matrices have shape `(N1, N2)`. They have the dtype of the inputs,
+    and at least float32. If the model's output still has positions, such as pixels, each kernel is
+    the mean over them.
 
     **Example:**
 

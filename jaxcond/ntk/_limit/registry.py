@@ -32,29 +32,32 @@ _BUILT_IN = (
 
 
 def register_rule(layer_type: type, rule: KernelMap, *, kind: str = "nonlinear") -> None:
-    """Give `analytic` the rule for a layer of your own, in place of reading the layer's code.
+    """Gives `analytic` the rule for a layer of your own, which it then uses in place of the code.
 
-    The layer must take one array, channels first, and treat each position alone and alike.
+    The layer must take one array with its channels first. It must treat each position alone, and
+    all positions alike. `analytic` trusts the rule, so compare it once with `empirical` on a wide
+    network.
 
     **Arguments:**
 
     - `layer_type`: the layer's class. Its subclasses are not included.
-    - `rule`: `rule(layer, k11, k12, k22, ntk)` gets the two examples' variances, their covariance
-      and their tangent kernel before the layer, as arrays of one shape. It returns `(k12, ntk)`
-      after the layer, entry by entry.
-    - `kind`: a `"nonlinear"` layer needs a Gaussian input, and a `"linear"` one only rescales its
-      input. `"weights"` mixes the channels with its own random weights of mean 0, which makes its
-      output Gaussian.
+    - `rule`: a function `rule(layer, k11, k12, k22, ntk)` that returns `(k12, ntk)` after the
+      layer. Before the layer, `k11` and `k22` are two examples' variances, `k12` is their
+      covariance, and `ntk` is their tangent kernel. These are arrays of one shape, and the rule
+      works entry by entry.
+    - `kind`: what the layer does. `"nonlinear"`, the default, needs a Gaussian input. `"linear"`
+      only rescales its input. `"weights"` mixes the channels with its own random weights of mean 0,
+      which makes its output Gaussian.
 
-    **Returns:**
-
-    Nothing. The rule applies from now on, in this process.
+    **Returns:** nothing. The rule applies from now on, in this process.
 
     **Example:**
 
     ```python
     import equinox as eqx
-    from jaxcond import ntk
+    import jax
+    import jax.numpy as jnp
+    from jaxcond import nn, ntk
 
 
     class Square(eqx.Module):
@@ -67,6 +70,11 @@ def register_rule(layer_type: type, rule: KernelMap, *, kind: str = "nonlinear")
 
 
     ntk.register_rule(Square, square_rule)
+    keys = jax.random.split(jax.random.key(0))
+    first = nn.Dense(2, 64, w_std=1, b_std=0, key=keys[0])
+    last = nn.Dense(64, 1, w_std=1, b_std=0, key=keys[1])
+    kernels = ntk.analytic(eqx.nn.Sequential([first, Square(), last]), jnp.ones((1, 2)))
+    print(f"{kernels.ntk.item():.2f}")  # 7.00
     ```
     """
     if not isinstance(layer_type, type) or layer_type in _BUILT_IN:

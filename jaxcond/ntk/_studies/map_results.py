@@ -35,12 +35,50 @@ def phase_of(run: CheckDetails, tolerance: float) -> str:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class MapDetails(AbstractDetails):
-    """Geometric means over seeds, with a row for each of `values` on the `axis`.
+    """What a map found. It is the `details` of `map_learning_rate`, `map_depth` and `map_scale`.
 
-    `phases` is each cell's commonest: `"lazy"`, `"drifting"` (stable, but the kernel's drift
-    exceeds the tolerance), `"catapult"`, `"diverged"`, or `"unknown"` without a prediction.
-    `critical_rates` is 2/λmax of the networks' own kernels. `layer_changes` has each layer's
-    ‖Θ_end − Θ₀‖/‖Θ₀‖, and NaN where it has no such layer.
+    A *grid* is an array of shape `(values, widths)`. Each entry is the geometric mean over the
+    seeds of one cell.
+
+    **Attributes:**
+
+    - `axis`: what the rows vary: `"learning rate"`, `"depth"` or `"output scale"`.
+    - `values`: that setting in each row, in increasing order.
+    - `widths`: the width in each column, in increasing order.
+    - `tolerance`: the tolerance of the report.
+    - `errors`: the grid of errors.
+    - `kernel_changes`: the grid of ‖Θ_end − Θ₀‖/‖Θ₀‖, for the tangent kernel Θ.
+    - `layer_changes`: a dict from each layer's name to the same grid for its own part of the
+      kernel. An entry is NaN where the network has no such layer.
+    - `critical_rates`: the grid of 2/λmax at the start, for the networks' own kernels. Above this
+      rate, plain descent starts unstable.
+    - `phases`: the commonest phase among each cell's seeds, as `phases[row][column]`.
+
+    The phases:
+
+    - `"lazy"`: the steps start stable, and the term `kernel_drift` is within the tolerance.
+    - `"drifting"`: the steps start stable, but that term exceeds the tolerance.
+    - `"catapult"`: the rate is past the limit of stability, and yet the loss ends lower.
+    - `"diverged"`: the outputs are not finite, or the rate is past the limit and the loss ends no
+      lower.
+    - `"unknown"`: nothing could be compared, as when the prediction does not move.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, key):
+        return nn.MLP(6, 1, width, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.map_learning_rate(make_model, x, y, widths=[16], rates=[0.01, 100], seeds=2)
+    details = report.details
+    print(details.axis, details.errors.shape)  # learning rate (2, 1)
+    print(details.values > details.critical_rates[:, 0])  # [False  True]
+    ```
     """
 
     axis: str

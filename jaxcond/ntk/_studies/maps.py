@@ -38,10 +38,61 @@ def map_learning_rate(
     rates: Iterable[float] | None = None,
     **options: Any,
 ) -> Report:
-    """Width × learning rate: lazy below 2/λmax, then the catapult, then divergence.
+    """Maps where the kernel's prediction breaks, over the width and the learning rate.
 
-    `rates` are for plain descent, and by default run from 0.13 to 14 times 2/λmax of
-    the widest network (Lewkowycz et al. 2020). `options` are those of `map_scale`.
+    Each cell of the map is trained by plain descent, with a few seeds. Steps are stable at the
+    start while the rate is below 2/λmax, where λmax is the kernel's largest eigenvalue. Somewhat
+    above that, the loss may first grow and then fall, which is the catapult. Far above it, the run
+    diverges (Lewkowycz et al. 2020). This map sets the rate itself, so it takes no `optimizer` or
+    `learning_rate`.
+
+    **Arguments:**
+
+    - `make_model`: a function `make_model(width, key)` that returns a new model.
+    - `x`: the training inputs, with one example in each row. It may be a tuple or dict of such
+      arrays.
+    - `y`: their targets, with one row for each example.
+    - `widths`: the widths to run, one for each column of the map.
+    - `rates`: the learning rates, one for each row. The default is nine rates, from 0.13 to 14
+      times 2/λmax of the widest network.
+    - `**options`: any of the keywords below.
+
+    The options:
+
+    - `seeds`: the number of networks in each cell, by default 3.
+    - `against`: any reference that `sweep` takes. The default is `"linearized"`, so that the map
+      shows the kernel's drift alone.
+    - `steps`: the number of updates, by default 100.
+    - `loss`: a function `loss(f, y)` from a batch's outputs and targets to one number. The default
+      is ½·Σ(f − y)².
+    - `batch_size`: the number of examples in a minibatch. By default each step takes all of them.
+    - `x_test`: held-out inputs, on which the prediction must hold too. By default there are none.
+    - `key`: the random key from which the networks and the minibatches are drawn. The default is a
+      fixed one.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `level`: the false-alarm rate of the whole map, by default 0.01.
+    - `trainable`, `apply`, `batched`: how the model is called, and which arrays are trained, as in
+      `check`.
+    - `progress`: a function `progress(done, total)`, which is told how much of the work is done.
+    - `y_test`: the targets of `x_test`. A map accepts them, but keeps no scores.
+
+    **Returns:** a `Report` with `MapDetails`. Its verdict, error and conditions are those of the
+    worst cell.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, key):
+        return nn.MLP(6, 1, width, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.map_learning_rate(make_model, x, y, widths=[16], rates=[0.01, 100], seeds=2)
+    print(report.verdict, report.details.phases[-1])  # breaks ['diverged']
+    ```
     """
     options.setdefault("against", "linearized")
     layout = _Map(x, y, widths, **options)
@@ -66,7 +117,60 @@ def map_depth(
     depths: Iterable[int] = _DEPTHS,
     **options: Any,
 ) -> Report:
-    """Width × depth, for `make_model(width, depth, key)`. `options` are those of `map_scale`."""
+    """Maps where the kernel's prediction breaks, over the width and the depth.
+
+    Each row of the map is a small `sweep` at one depth.
+
+    **Arguments:**
+
+    - `make_model`: a function `make_model(width, depth, key)` that returns a new model.
+    - `x`: the training inputs, with one example in each row. It may be a tuple or dict of such
+      arrays.
+    - `y`: their targets, with one row for each example.
+    - `widths`: the widths to run, one for each column of the map.
+    - `depths`: the depths, one for each row. The default is 1, 2, 4 and 8.
+    - `**options`: any of the keywords below.
+
+    The options:
+
+    - `seeds`: the number of networks in each cell, by default 3.
+    - `against`: any reference that `sweep` takes. The default is `"auto"`.
+    - `optimizer`: any of optax's, or a function from the width to one. The default is plain descent
+      with learning rate × λmax = 0.1.
+    - `learning_rate`: a rate for plain descent, in place of `optimizer`.
+    - `steps`: the number of updates. By default each depth gets enough to learn most of the
+      targets.
+    - `loss`: a function `loss(f, y)` from a batch's outputs and targets to one number. The default
+      is ½·Σ(f − y)².
+    - `batch_size`: the number of examples in a minibatch. By default each step takes all of them.
+    - `x_test`: held-out inputs, on which the prediction must hold too. By default there are none.
+    - `key`: the random key from which the networks and the minibatches are drawn. The default is a
+      fixed one.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `level`: the false-alarm rate of the whole map, by default 0.01.
+    - `trainable`, `apply`, `batched`: how the model is called, and which arrays are trained, as in
+      `check`.
+    - `progress`: a function `progress(done, total)`, which is told how much of the work is done.
+    - `y_test`: the targets of `x_test`. A map accepts them, but keeps no scores.
+
+    **Returns:** a `Report` with `MapDetails`. Its verdict, error and conditions are those of the
+    worst cell.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, depth, key):
+        return nn.MLP(6, 1, width, depth, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.map_depth(make_model, x, y, widths=[16], depths=[1, 2], seeds=2, steps=100)
+    print(report.details.axis, report.details.errors.shape)  # depth (2, 1)
+    ```
+    """
     values, layout = sorted_counts("depths", depths), _Map(x, y, widths, **options)
     # All are refused, if one is too large, before any is trained.
     waiting = [layout.problems(lambda w, key, d=depth: make_model(w, d, key)) for depth in values]
@@ -89,12 +193,61 @@ def map_scale(
     scales: Iterable[float] = _SCALES,
     **options: Any,
 ) -> Report:
-    """Width × α, training α·(f − f(0)) with the learning rate over α² (Chizat et al. 2019).
+    """Maps where the kernel's prediction breaks, over the width and the scale of the outputs.
 
-    A large α is lazy at any width, and a small one learns features. `options` are `seeds` (3),
-    `learning_rate` in place of an `optimizer`, and those of `sweep` but `directory` and
-    `distributed`. This map takes no `loss`. Except for depth, `against` is `"linearized"` by
-    default.
+    For a scale α, it fits α·(f − f(0)) to the targets, with the learning rate divided by α² (Chizat
+    et al. 2019). A large α makes training lazy at any width, and a small one makes the network
+    learn features. The map does this by fitting f to f(0) + y/α under ½·Σ(f − y)², so it takes no
+    `loss`.
+
+    **Arguments:**
+
+    - `make_model`: a function `make_model(width, key)` that returns a new model.
+    - `x`: the training inputs, with one example in each row. It may be a tuple or dict of such
+      arrays.
+    - `y`: their targets, with one row for each example.
+    - `widths`: the widths to run, one for each column of the map.
+    - `scales`: the values of α, one for each row. The default is 0.03, 0.1, 0.3, 1, 3, 10 and 30.
+    - `**options`: any of the keywords below.
+
+    The options:
+
+    - `seeds`: the number of networks in each cell, by default 3.
+    - `against`: any reference that `sweep` takes. The default is `"linearized"`, so that the map
+      shows the kernel's drift alone.
+    - `optimizer`: any of optax's, or a function from the width to one. The default is plain descent
+      with learning rate × λmax = 0.1.
+    - `learning_rate`: a rate for plain descent, in place of `optimizer`.
+    - `steps`: the number of updates in every cell. The default is enough to learn most of the
+      targets.
+    - `batch_size`: the number of examples in a minibatch. By default each step takes all of them.
+    - `x_test`: held-out inputs, on which the prediction must hold too. By default there are none.
+    - `key`: the random key from which the networks and the minibatches are drawn. The default is a
+      fixed one.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `level`: the false-alarm rate of the whole map, by default 0.01.
+    - `trainable`, `apply`, `batched`: how the model is called, and which arrays are trained, as in
+      `check`.
+    - `progress`: a function `progress(done, total)`, which is told how much of the work is done.
+    - `y_test`: the targets of `x_test`. A map accepts them, but keeps no scores.
+
+    **Returns:** a `Report` with `MapDetails`. Its verdict, error and conditions are those of the
+    worst cell.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, key):
+        return nn.MLP(6, 1, width, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.map_scale(make_model, x, y, widths=[16], scales=[0.1, 30], seeds=2, steps=100)
+    print(report.details.phases)  # [['drifting'], ['lazy']]
+    ```
     """
     values = sorted_positives("scales", scales)
     if options.get("loss") is not None:

@@ -58,24 +58,73 @@ def sweep(
     batched: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Runs `check` on `make_model(width, key)` for each width, `seeds` times, and fits the trend.
+    """Runs `check` at several widths and seeds, and says how wide the network must be.
 
-    The report is on the widest width, and `error` is the geometric mean over its seeds. It is
-    "undecided" if the scatter of the seeds does not tell that mean from the tolerance, at the
-    false-alarm rate `level`. `details` has the exponents, `error_at` and `width_for`.
+    The verdict is on the widest width, and the report's `error` is the geometric mean over its
+    seeds. The verdict is "undecided" if the seeds scatter too much to tell that mean from the
+    tolerance. The report also fits how the error falls with the width, and forecasts the width that
+    is needed.
 
-    `against="sampled"` compares with the mean kernel of fresh, wider networks, or of networks of
-    the run's own width if the kernel grows with it. That kernel's error counts in the verdict, and
-    the condition `has_limit` says whether the kernels' scatter falls with width. `"auto"` takes the
-    infinite-width kernel if the model has one, and otherwise samples. For an optimizer without a
-    kernel formula it takes the linearised network.
+    **Arguments:**
 
-    All runs take the same number of steps. `optimizer` may be a function of the width. The default
-    learning rate is chosen once per width, and is the same for all widths that share a reference.
+    - `make_model`: a function `make_model(width, key)` that returns a new model.
+    - `x`: the training inputs, with one example in each row. It may be a tuple or dict of such
+      arrays.
+    - `y`: their targets, with one row for each example.
+    - `widths`: the widths to run. A forecast needs at least two.
+    - `seeds`: the number of networks at each width, such as 8. One seed does not show what is
+      typical.
+    - `directory`: a folder in which each finished run is stored. A later call goes on from those
+      runs. By default nothing is stored.
+    - `distributed`: whether the processes of `jax.distributed` share the runs. Each process must
+      then make this same call, and each gets the whole report. The default is `False`.
+    - `against`: any reference that `check` takes, or `"sampled"`, which is explained below.
+      `"auto"`, the default, takes the infinite-width kernel if the model has a rule, and otherwise
+      samples one. It takes the linearisation if the optimizer has no kernel formula, or if no
+      kernel can be sampled.
+    - `optimizer`: any of optax's, or a function from the width to one. The default is plain descent
+      with learning rate × λmax = 0.1. That rate is chosen once for each width, so widths that share
+      a reference share it too.
+    - `steps`: the number of updates, which is the same for all runs. The default is enough for the
+      widest network to learn most of the targets, between 100 and 5000.
+    - `loss`: a function `loss(f, y)` from a batch's outputs and targets to one number. The default
+      is ½·Σ(f − y)².
+    - `batch_size`: the number of examples in a minibatch. By default each step takes all of them.
+    - `x_test`: held-out inputs, on which the prediction must hold too. By default there are none.
+    - `y_test`: their targets, which are used only for `details.scores`.
+    - `key`: the random key from which the networks and the minibatches are drawn. The default is a
+      fixed one.
+    - `tolerance`: the largest error that still holds, by default 0.05.
+    - `level`: the false-alarm rate of the test over the seeds, by default 0.01.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are all the
+      floating-point arrays.
+    - `apply`: a function `apply(model, example)`, for a model that needs state or other arguments.
+      By default the model itself is called.
+    - `batched`: whether the model, or `apply`, maps a whole batch at once, as under batch norm. The
+      default is `False`.
+    - `progress`: a function `progress(done, total)`, which is told how much of the work is done.
 
-    Seeds train in batches over all devices. With a `directory`, each finished run is stored there,
-    and a later call goes on from it. With `distributed`, every process of `jax.distributed` makes
-    this same call, takes a share of the runs, and gets the whole report.
+    A sampled kernel is the mean kernel of fresh, wider networks. If the kernel's size changes with
+    the width, the networks have the run's own width. The sampled kernel's own error counts in the
+    verdict, and the condition `has_limit` says whether the kernels' scatter falls with the width.
+
+    **Returns:** a `Report` with `SweepDetails`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, key):
+        return nn.MLP(6, 1, width, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.sweep(make_model, x, y, widths=[16, 256], seeds=8, steps=100)
+    print(report.details.errors.shape)  # (2, 8)
+    print(report.verdict, report.details.width_needed.value < 256)  # holds True
+    ```
     """
     (widths, seeds), hosts = checked_grid(widths, seeds), Hosts(distributed)
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)

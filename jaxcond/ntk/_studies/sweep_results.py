@@ -33,17 +33,69 @@ _SAFE_SHARE = 0.97
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class SweepDetails(AbstractDetails):
-    """Runs by width and seed. An error is ∞ where a run diverged, and NaN where it has none.
+    """What a sweep found. It is the `details` of a report from `sweep`.
 
-    `scores` has the means over the widest width's seeds, as in `CheckDetails`.
-    `slopes` has the exponents p in size ∝ width^p, for `"error"` and each term of `budget`.
-    `width_needed` is `width_for(tolerance)`. At `width_for_nine_in_ten`, at least that share of
-    runs passes, with enough to spare for a sweep to confirm it; it is `None` if the runs give no
-    bound. `example` is the first run at the widest width.
+    A *grid* is an array of shape `(widths, seeds)`, with one entry for each run. An `Estimate` has
+    a `value`, and the ends `low` and `high` of its 95% interval.
 
-    Against a sampled kernel, `reference_errors` has that kernel's own part of the budget, its
-    standard error plus its bias, and `scatter` is what `has_limit` measured. Otherwise both are
-    `None`.
+    **Attributes:**
+
+    - `widths`: the widths that were run, in increasing order.
+    - `errors`: the grid of errors. An entry is ∞ where the run diverged, and NaN where nothing was
+      compared.
+    - `budget`: a dict with a grid for each term of the gap: `"initial_kernel"`, `"step_size"` and
+      `"kernel_drift"`. Against the linearisation it has only the last.
+    - `kernel_changes`: the grid of ‖Θ_end − Θ₀‖/‖Θ₀‖, for the tangent kernel Θ.
+    - `layer_changes`: a dict from each layer's name to the same grid for its own part of the
+      kernel.
+    - `learned`: the grid of the share of the loss that training removed.
+    - `scores`: the losses and accuracies of `CheckDetails.scores`, averaged over the seeds of the
+      widest width.
+    - `slopes`: a dict with the exponent p in size ∝ width^p, as an `Estimate`, for `"error"` and
+      for each term of the budget. One that cannot be fitted is left out.
+    - `tolerance`: the tolerance of the report.
+    - `has_forecast`: whether the errors are finite at two or more widths, the widest among them.
+      `error_at` and `width_for` need that.
+    - `width_needed`: the width at which a typical run is within the tolerance, as an `Estimate`. It
+      is `None` if the runs name no such width.
+    - `width_for_nine_in_ten`: a width at which at least nine runs in ten pass, with enough to spare
+      for a sweep to confirm it. It is `None` if the runs give no bound.
+    - `other_limit`: a sentence on why the networks' kernels do not tend to the reference's, or
+      `None` if the runs show no such thing.
+    - `example`: the `CheckDetails` of the first run at the widest width.
+    - `reference_errors`: the grid of a sampled kernel's own error, which is its standard error plus
+      its bias. It is `None` for other references.
+    - `scatter`: what the condition `has_limit` measured for a sampled kernel. It is `None` for
+      other references.
+
+    The fields of `scatter`:
+
+    - `widths`, `scatters`: two widths, and at each the mean of ‖Θ − Θ̄‖/‖Θ̄‖ over fresh networks,
+      where Θ̄ is their mean kernel.
+    - `exponent`: p in scatter ∝ width^p, as an `Estimate`. It is `None` if the kernels do not
+      scatter.
+    - `has_limit`: `True`, `False`, or `None` if that is undecided.
+    - `attention`: `None`, unless the model has attention with a fixed number of heads. Then its
+      `effect` is the share by which the gradients change when a network is given another seed's
+      logits. Its `effect_exponent` is the power of the width with which that falls, and
+      `logits_exponent` is the same for the distance between two seeds' logits.
+
+    **Example:**
+
+    ```python
+    from jaxcond import nn, ntk
+
+
+    def make_model(width, key):
+        return nn.MLP(6, 1, width, depth=1, activation="erf", key=key)
+
+
+    x, y = ntk.examples.smooth_regression(16)
+    report = ntk.sweep(make_model, x, y, widths=[16, 256], seeds=8, steps=100)
+    details = report.details
+    print(details.widths, details.slopes["error"].value < 0)  # [ 16 256] True
+    print(details.error_at(1024).value < details.error_at(16).value)  # True
+    ```
     """
 
     widths: Int[np.ndarray, " widths"]
@@ -127,6 +179,10 @@ class SweepDetails(AbstractDetails):
         return obstacle.reason if obstacle and obstacle.term == "initial_kernel" else None
 
     def why_no_width(self) -> str:
+        """Says why the runs name no width. Call it if `has_forecast` and `width_needed` is `None`.
+
+        **Returns:** the explanation that the report's reason gives, as a string.
+        """
         if self._obstacle:
             return f"{self._obstacle.reason} So the trend names no width."
         if not self._fitted().rules_out(self.tolerance):
@@ -136,15 +192,29 @@ class SweepDetails(AbstractDetails):
         return f"On this trend no width is enough: `{term}` levels off at {floors[term]:.2g}."
 
     def error_at(self, width: float) -> Estimate:
-        """The typical (geometric mean) error at any width, run or not."""
+        """Forecasts the typical error at a width, which need not have been run.
+
+        **Arguments:**
+
+        - `width`: any positive width.
+
+        **Returns:** the geometric mean of the error over seeds, as an `Estimate`. Unless
+        `has_forecast`, it raises an `InputError`.
+        """
         return self._fitted().error_at(positive("width", width))
 
     def width_for(self, tolerance: float, share: float = 0.5) -> Estimate | None:
-        """The width at which this `share` of runs has an error within `tolerance`.
+        """Forecasts the width at which runs are within a tolerance.
 
-        It is `None` if no width is enough, if the kernel has no limit, or if the measured widths
-        support no forecast. For example, `details.width_for(0.05, share=0.9).value` is where nine
-        runs in ten pass.
+        **Arguments:**
+
+        - `tolerance`: the largest error that you accept.
+        - `share`: the share of runs that must be within it. The default, 0.5, asks for a typical
+          run, and 0.9 asks for nine runs in ten.
+
+        **Returns:** the width, as an `Estimate`. It is `None` if the trend names no width, if the
+        kernel has no limit, or if a run diverged at the widest width. Otherwise, unless
+        `has_forecast`, it raises an `InputError`.
         """
         tolerance, share = positive("tolerance", tolerance), positive("share", share, below=1)
         if np.isinf(self.errors[-1]).any() or _lacks_limit(self.scatter):
