@@ -39,6 +39,7 @@ LESSONS = {
         "turned": BREAKS,
         "broken": BREAKS,
     },
+    "11_simulation": {"through_solver": HOLDS},
 }
 
 
@@ -64,7 +65,12 @@ def test_every_script_is_tested_and_listed():
 
 
 @pytest.mark.slow_cases(
-    "2_tangent_kernel", "3_s_curve", "4_policy_gradient", "9_width_scaling", "10_token_estimators"
+    "2_tangent_kernel",
+    "3_s_curve",
+    "4_policy_gradient",
+    "9_width_scaling",
+    "10_token_estimators",
+    "11_simulation",
 )
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_lesson_gives_the_verdicts_it_teaches(lesson, run, tmp_path):
@@ -85,6 +91,25 @@ def test_token_estimators_rescale_or_turn_as_the_lesson_says(run):
     assert exact["group mean"][0] == pytest.approx(1 - 1 / 4, abs=1e-4)
     turned = [name for name, (_, angle) in exact.items() if angle > 0.01]
     assert turned == ["deviation, both prompts", "deviation, graded rewards", "length"]
+
+
+@pytest.mark.slow
+def test_each_probe_finds_one_bug_in_the_simulation_and_misses_two(run):
+    names = run("lessons/11_simulation")
+    found, drifts = names["found"], names["drifts"]
+    verdicts = {bug: [report.verdict for report in row.values()] for bug, row in found.items()}
+    assert verdicts == {
+        "small angle": ["breaks", "holds", "holds"],
+        "cut gradient": ["holds", "breaks", "holds"],
+        "early end": ["holds", "holds", "breaks"],
+    }
+    rule = found["cut gradient"]["gradient"].conditions["derivative_rule"]
+    assert "stop_gradient" in rule.message
+    assert found["early end"]["order"].details.exponent.value == pytest.approx(1, abs=0.05)
+    # A quarter of the step removes most of the solver's drift, and none of the wrong force's.
+    ratios = {bug: fine / coarse for bug, (coarse, fine) in drifts.items()}
+    assert ratios.pop("small angle") == pytest.approx(1, abs=0.05)
+    assert max(ratios.values()) < 1 / 16
 
 
 @pytest.mark.slow
