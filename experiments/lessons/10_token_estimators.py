@@ -11,8 +11,9 @@
 #    number of successes. Given that number, the expected update is along E[s | success], as ∇J is.
 #    So one prompt's gradient is only rescaled. But the factor depends on the chance of success,
 #    so a sum over prompts turns, though only a little in small groups. With three or more reward
-#    values, one prompt's gradient turns too.
-# 4. **Divide by the length**. Then E[s/length] is not 0, and short sequences count for more.
+#    values, one prompt's gradient can turn too.
+# 4. **Divide by the length**. Then short sequences count for more, and the update turns. The
+#    baseline no longer drops out either, since E[s/length] is not 0.
 #
 # Our policy writes a, b or the end token, twice at most. That makes 7 sequences and 7⁴ groups of
 # four, so every expectation is a finite sum.
@@ -120,7 +121,8 @@ for name, (factor, angle) in exact.items():
 # %% [markdown]
 # ## The real run
 # A real policy cannot be enumerated, so find the same by sampling groups. Leaving one out is
-# unbiased. The group mean is not, but it has the right direction, and so has the deviation.
+# unbiased. The group mean gives 3/4 of ∇J, so it breaks. Dividing by the deviation keeps the
+# direction for rewards of 0 or 1, and the direction is all that `up_to_scale=True` asks about.
 
 
 # %%
@@ -136,7 +138,7 @@ def sampled(advantages, rewards, **options):
 inside = sampled(leave_one_out, hard)
 shrunk = sampled(group_mean, hard)
 rescaled = sampled(by_deviation, hard, up_to_scale=True)
-print(inside, shrunk, rescaled, sep="\n")
+print(inside, shrunk, rescaled, sep="\n\n")
 
 # %% [markdown]
 # ## The condition broken
@@ -145,11 +147,12 @@ print(inside, shrunk, rescaled, sep="\n")
 # %%
 turned = sampled(by_deviation, graded, up_to_scale=True)
 broken = sampled(by_length, hard, up_to_scale=True)
-print(turned, broken, sep="\n")
+print(turned, broken, sep="\n\n")
 
 # %% [markdown]
 # ## Exercises
-# 1. With `GROUP = 2`, dividing by the deviation leaves only the sign of r₁ − r₂. Which objective
-#    does that ascend?
+# 1. With `GROUP = 2`, dividing by the deviation leaves only the sign of r₁ − r₂. Show that the
+#    expected update is then exactly ∇J for rewards of 0 or 1. Is it the gradient of anything for
+#    `graded`? Write it as a function of θ, and ask `probes.conservative`.
 # 2. Divide by the longest possible length, 2, in place of each sequence's own. Predict the factor
 #    and the angle, and check them with `factor_and_angle`.

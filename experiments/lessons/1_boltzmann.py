@@ -5,7 +5,7 @@
 #
 # 1. Z = Σ exp(θ·T(s)), so ∇log Z = E_p[T]: the model's moments.
 # 2. The mean log-likelihood of data q is θ·E_q[T] − log Z, with gradient E_q[T] − E_p[T].
-# 3. So learning stops at a p* whose moments are the data's.
+# 3. So learning stops at a p* whose moments are the data's, if finite parameters can give them.
 # 4. log(p*/p) is linear in T, so q and p* give it the same mean: KL(q‖p) = KL(q‖p*) + KL(p*‖p).
 
 # %%
@@ -38,8 +38,9 @@ print(formula)
 
 # %% [markdown]
 # ## The real run
-# Fit four patterns, seen 1, 2, 3 and 4 times. The moments match, yet the KL is not 0: edges
-# cannot express parity.
+# Fit the four patterns with an even number of units on, seen 1, 2, 3 and 4 times. The moments
+# match, yet the KL is not 0, because edges join only pairs and cannot express the parity of three
+# units. The report's Pythagorean residual is the difference between the two sides of step 4.
 
 # %%
 data, counts = boltzmann.examples.parity(3), np.array([1, 2, 3, 4])
@@ -52,17 +53,22 @@ inside  # noqa: B018  (a notebook shows the plots)
 # %% [markdown]
 # ## The condition broken
 # Let the first unit be always on. No finite bias gives it probability 1, so there is no p*. The
-# start fails both conditions. A fit brings the moments close, but only by growing its weights.
+# unfitted machine fails two conditions, `finite_optimum` and `moments_match`.
+#
+# A fit brings the moments within the tolerance, so its verdict is "holds". But it gets there by
+# making the first unit's bias huge, and `finite_optimum` still fails.
 
 # %%
 stuck = np.array([[1, 0, 0], [1, 0, 1], [1, 1, 0], [1, 1, 1]])
 broken = boltzmann.check(start, stuck, weights=counts)
-chased = boltzmann.check(boltzmann.fit(start, stuck, weights=counts), stuck, weights=counts)
-print(broken, chased, sep="\n")
+fitted = boltzmann.fit(start, stuck, weights=counts)
+chased = boltzmann.check(fitted, stuck, weights=counts)
+print(broken, chased, sep="\n\n")
+print(f"The first unit's bias has grown to {fitted.biases[0]:.0f}.")
 
 # %% [markdown]
 # ## Exercises
 # 1. Write the gradient of `moments(theta)[0]` as a covariance. Check it with `probes.gradient`,
-#    and compare it with the first row of `boltzmann.fisher`.
+#    and compare it with the first row of `boltzmann.fisher(start.with_vector(theta))`.
 # 2. A learning rule updates the biases twice as fast as the edges. Is it still the gradient of
 #    some function? Scale `moments` that way, and ask `probes.conservative`.

@@ -1,12 +1,15 @@
 # %% [markdown]
 # # Can a network's training be predicted before it starts?
 #
-# Let f be the outputs on all training examples, J their Jacobian in the parameters, and Θ = JJᵀ.
+# Let f be the outputs on all training examples, J their Jacobian in the parameters, and Θ = JJᵀ
+# the tangent kernel.
 #
 # 1. Gradient flow on ½·Σ(f − y)² is dθ/dt = −Jᵀ(f − y).
 # 2. By the chain rule, df/dt = J·dθ/dt = −Θ(f − y).
-# 3. If Θ stays constant, as at infinite width (Jacot et al. 2018), this equation is linear.
-# 4. So f(t) = y + exp(−Θt)(f(0) − y): each eigen-direction decays at its eigenvalue.
+# 3. If Θ stays constant, as in the kernel limit of infinite width (Jacot et al. 2018), this
+#    equation is linear.
+# 4. So f(t) = y + exp(−Θt)(f(0) − y): each eigen-direction of the residual f − y decays at a
+#    rate equal to its eigenvalue.
 
 # %%
 import jax
@@ -49,22 +52,26 @@ def flow(t, residual):
 
 formula = probes.solves(residual, flow, times)
 mistake = probes.solves(lambda t: jnp.exp(-kernel * t) @ first, flow, times)
-print(formula, mistake, sep="\n")
+print(formula, mistake, sep="\n\n")
 
 # %% [markdown]
 # ## The real run
-# Train the network. The report splits its gap from the prediction into three terms.
+# Train the network. Its gap from the prediction has three sources, and the whole report measures
+# each as a condition. The network's own kernel is not quite the infinite-width kernel
+# (`initial_kernel`), its steps are not a flow (`small_step`), and its kernel drifts
+# (`constant_kernel`).
 
 # %%
 inside = ntk.check(model, x, y, steps=200)
-print(inside)
+print(inside.text(verbose=True))
 
 # %%
 inside  # noqa: B018  (a notebook shows the plots)
 
 # %% [markdown]
 # ## The condition broken
-# Width is not enough. Under muP the same network starts with the same kernel, and the kernel moves.
+# Width is not enough. Under muP a network of the same width starts with the same kernel, but the
+# kernel drifts far during training.
 
 # %%
 broken = ntk.check(network("mup"), x, y, steps=200)
@@ -76,4 +83,5 @@ print(broken)
 #    with `probes.solves`.
 # 2. Does the direction of the residual stay fixed while it shrinks? Give `probes.conserved` the
 #    quantity r/‖r‖, with `flow` and `first`. Then find a start from which it does, and check that
-#    solution with `probes.solves`.
+#    solution with `probes.solves`. (`probes.conserved` still breaks there, because it tries nearby
+#    starts too.)

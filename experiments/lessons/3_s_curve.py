@@ -1,9 +1,11 @@
 # %% [markdown]
 # # Why does a deep linear network learn in stages?
 #
-# Train W₂W₁ on ½·mean‖y − W₂W₁x‖², and let s be a singular value of E[yxᵀ].
+# Train W₂W₁ on ½·mean‖y − W₂W₁x‖², and let s be a singular value of E[yxᵀ]. Its pair of singular
+# directions is a mode.
 #
-# 1. With whitened inputs and aligned layers, each mode has its own loss ½·(s − uv)².
+# 1. Let the inputs be whitened, E[xxᵀ] = I, and let W₁ and W₂ carry each mode separately, with
+#    the gains u and v. Then each mode has its own loss ½·(s − uv)².
 # 2. Gradient flow gives du/dt = v(s − uv) and dv/dt = u(s − uv).
 # 3. A balanced start u = v stays balanced, so a = uv obeys da/dt = 2a(s − a).
 # 4. That is the logistic equation: a(t) = s / (1 + (s/a₀ − 1)·exp(−2st)) (Saxe et al. 2014).
@@ -48,8 +50,10 @@ inside  # noqa: B018  (a notebook shows the plots)
 
 # %% [markdown]
 # ## A small random start
-# With p = u + v and q = u − v, step 2 near zero gives dp/dt = sp and dq/dt = −sq. Only p grows, so
-# a wide network from a small random start follows the same curves, with a₀ = ‖p/2‖².
+# Now u and v are random vectors, with one entry for each hidden unit, and a = u·v. With p = u + v
+# and q = u − v, step 2 near zero gives dp/dt = sp and dq/dt = −sq. Only p grows, so the layers
+# balance themselves. In a wide network, the p of different modes are also nearly orthogonal. So
+# it follows the same curves, with a₀ = ‖p/2‖² in place of the first u·v, which may be negative.
 
 # %%
 small = deep_linear.DeepLinear.random([8, 256, 15], scale=1e-3, key=jax.random.key(0))
@@ -57,7 +61,8 @@ print(deep_linear.check(small, x, y))
 
 # %% [markdown]
 # ## The condition broken
-# Scale the inputs by 1.3. Then E[xxᵀ] = 1.69·I, and each mode stops at s/1.69.
+# Scale the inputs by 1.3. Then E[xxᵀ] = 1.69·I, and each mode stops at s/1.69, where s is now a
+# singular value of the scaled data.
 
 # %%
 broken = deep_linear.check(model, 1.3 * x, y)

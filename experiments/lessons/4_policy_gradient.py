@@ -1,10 +1,11 @@
 # %% [markdown]
 # # What does a policy gradient lose without γ^t?
 #
-# Let J = E[G₀], with G_t = Σ_k γ^k r_{t+k}.
+# A policy π with parameters θ earns J = E[G₀], where G_t = Σ_k γ^k r_{t+k} is the return from t on.
 #
 # 1. Only the policy depends on θ, so ∇J = E[G₀·Σ_t ∇log π(a_t|s_t)].
-# 2. The score has mean zero given the past, so rewards before t drop out in expectation.
+# 2. The score ∇log π(a_t|s_t) has mean zero given the past, so rewards before t drop out in
+#    expectation.
 # 3. What is left of G₀ at time t is γ^t·G_t. So ∇J = E[Σ_t γ^t G_t ∇log π(a_t|s_t)].
 #
 # Take two choices in a row, made with probabilities p = σ(θ₀) and q = σ(θ₁). Making both pays 1
@@ -38,7 +39,7 @@ def update(theta, second_weight=gamma):
 
 formula = probes.gradient(objective, update, theta)
 mistake = probes.conservative(lambda theta: update(theta, second_weight=1), theta)
-print(formula, mistake, sep="\n")
+print(formula, mistake, sep="\n\n")
 
 # %% [markdown]
 # ## The real run
@@ -51,7 +52,8 @@ print(inside)
 
 # %% [markdown]
 # ## The condition broken
-# Drop γ^t. There are three questions: is it ∇J, is it a gradient, and does it still raise J?
+# Drop γ^t. The report asks three questions of the expected update. It is not ∇J (`unbiased`), and
+# it is not a gradient (`conservative`), but here it still raises J (`ascends`).
 #
 # The first table compares the exact update with ∇J: that is the bias. The second compares sampled
 # episodes with the exact update, and shows only noise.

@@ -5,8 +5,9 @@
 #
 # 1. D⁽²⁾ᵢⱼ = ‖xᵢ‖² + ‖xⱼ‖² − 2xᵢ·xⱼ.
 # 2. C removes whatever is constant along a row or a column, so B = −½·C D⁽²⁾ C = (CX)(CX)ᵀ.
-# 3. With B = UΛUᵀ, the rows of UΛ^½ are the points, up to a shift, a rotation and a reflection.
-# 4. A Gram matrix has no negative eigenvalue. If B has one, no points have these distances.
+# 3. With B = UΛUᵀ and its zero eigenvalues dropped, the rows of UΛ^½ are the points, up to a
+#    shift, a rotation and a reflection.
+# 4. A matrix (CX)(CX)ᵀ has no negative eigenvalue. If B has one, no points have these distances.
 
 # %%
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ print(f"After a shift and a turn or reflection, the map is off by {recovered.err
 # %% [markdown]
 # ## The condition broken
 # Twelve towns on a ring road, with distances along the road. They obey the triangle inequality,
-# and the map is a tidy circle. The spectrum shows that it is wrong.
+# and the map is a tidy circle. But B has negative eigenvalues, so no map has these distances.
 
 # %%
 broken = mds.check(mds.examples.ring_road(), kind="distance")

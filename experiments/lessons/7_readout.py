@@ -1,9 +1,9 @@
 # %% [markdown]
 # # What does a readout keep when the coordinates change?
 #
-# Responses r(s) have the Jacobian J in the stimulus s, and a readout reports wᵀr.
+# Responses r(s) have the Jacobian J in the stimulus s, and a readout is a weighted sum wᵀr.
 #
-# 1. A small change δ of the stimulus changes the report by wᵀJδ.
+# 1. A small change δ of the stimulus changes the readout by wᵀJδ. So wᵀJ is its sensitivity.
 # 2. In new coordinates r′ = Tr, the Jacobian is TJ.
 # 3. Carry the weights along: w′ = T⁻ᵀw. Then w′ᵀTJ = wᵀJ.
 # 4. Only a T that keeps angles is sure to keep the angle between w and the image of J.
@@ -19,8 +19,8 @@ carried = np.linalg.solve(transform.T, weights)
 
 # %% [markdown]
 # ## The autodiff check
-# A unit with Gaussian tuning around c has the gradient r·(c − s). Is wᵀJ, written by hand in the
-# old coordinates, the gradient of the report in the new ones?
+# A unit with Gaussian tuning of width 1 around c has the gradient r·(c − s). Is wᵀJ, written by
+# hand in the old coordinates, the gradient of the readout in the new ones?
 
 
 # %%
@@ -33,7 +33,7 @@ print(formula)
 
 # %% [markdown]
 # ## The real run
-# wᵀJ stays, while the angle changes.
+# The sensitivity wᵀJ stays, while the angle of step 4 changes.
 
 # %%
 inside = readout.check(response, weights, stimulus, transform=transform)
@@ -44,12 +44,14 @@ inside  # noqa: B018  (a notebook shows the plots)
 
 # %% [markdown]
 # ## The condition broken
-# Keep the old weights. Fitting new ones does not mend it either, if the ridge penalty stays fixed.
+# Keep the old weights in the new coordinates, and the sensitivity changes. Fitting new weights by
+# ridge regression does not give the old readout either, if the penalty stays fixed. The second
+# report shows that for two units, one of which is magnified tenfold.
 
 # %%
 broken = readout.check(response, weights, stimulus, transform=transform, new_weights=weights)
 refit = readout.check_refit(np.eye(2), [1, 1], transform=np.diag([10, 1]), ridge=1)
-print(broken, refit, sep="\n")
+print(broken, refit, sep="\n\n")
 
 # %% [markdown]
 # ## Exercises

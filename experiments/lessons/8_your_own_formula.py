@@ -5,7 +5,8 @@
 #
 # 1. With C = E[xxᵀ], the mean update is η·(Cw − (wᵀCw)·w).
 # 2. Try w = v/‖v‖ with dv/dt = Cv. Then dw/dt = Cw − (wᵀCw)·w, the same field.
-# 3. So from a start of length 1, w(t) = exp(Ct)w₀ / ‖exp(Ct)w₀‖: the first principal component.
+# 3. So from a start of length 1, w(t) = exp(Ct)w₀ / ‖exp(Ct)w₀‖. This tends to the first
+#    principal component, unless w₀ is orthogonal to it.
 # 4. Steps of size η should miss that flow by an error proportional to η.
 #
 # Each line is a claim that a probe can check.
@@ -35,14 +36,15 @@ def solution(t):
 # ## The autodiff check
 # Line 3 solves the flow. Is the rule also gradient ascent on something? On the unit sphere, where
 # that solution stays, it is: the field equals the gradient of the Rayleigh quotient wᵀCw / 2wᵀw.
-# The mistake is to say the same of all w. Off the sphere the Jacobian is not symmetric, so no
-# function of w has this field as its gradient.
+# The mistake is to say the same of all w. The field's Jacobian is C − (wᵀCw)·I − 2w(Cw)ᵀ, which is
+# symmetric only where Cw is parallel to w. So no function has this field as its gradient in a whole
+# neighbourhood, even of a point on the sphere.
 
 # %%
 formula = probes.solves(solution, flow, times)
 ascent = probes.gradient(lambda w: w @ (variances * w) / (2 * w @ w), lambda w: flow(0, w), start)
 mistake = probes.conservative(lambda w: flow(0, w), start)
-print(formula, ascent, mistake, sep="\n")
+print(formula, ascent, mistake, sep="\n\n")
 
 # %% [markdown]
 # ## The real run
@@ -66,7 +68,7 @@ def miss(steps):
 inside = probes.unbiased(oja, flow(0, start), samples=200_000, key=jax.random.key(0))
 counts = np.array([20, 40, 80, 160, 320])
 convergence = probes.order(1 / counts, [miss(steps) for steps in counts], expected=1)
-print(inside, convergence, sep="\n")
+print(inside, convergence, sep="\n\n")
 
 # %%
 convergence  # noqa: B018  (a notebook shows the plots)

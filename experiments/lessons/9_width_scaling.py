@@ -6,8 +6,9 @@
 # 1. The gradient in W is δ·hᵀ, where δ is the gradient in the layer's output.
 # 2. Adam's first step is ΔW = −η·sign(δ)·sign(h)ᵀ, where the gradient is well above Adam's ε.
 # 3. So ΔW·h = −η·sign(δ)·Σ|h|. The step was made from h, so the n terms add up and none cancel.
-# 4. The layer's own update grows as η·n. To keep its size, η must fall as 1/n. The first layer and
-#    the biases keep their rate, since their number of inputs does not grow (Yang and Hu 2021).
+# 4. So ΔW·h, which we call the layer's own update, grows as η·n. To keep its size, η must fall as
+#    1/n. The first layer and the biases keep their rate, since their number of inputs does not
+#    grow (Yang and Hu 2021).
 
 # %%
 import equinox as eqx
@@ -31,7 +32,10 @@ def make_model(width, key):
 # %% [markdown]
 # ## The autodiff check
 # Take Adam's real first step on one layer. Does ΔW·h grow as n? It does. A step of the same size
-# with random signs grows only as √n, as the initial weights do: that is the wrong guide to a rate.
+# with random signs has an effect that grows only as √n. That law sets the size of the initial
+# weights, which are random, but it is the wrong guide to a rate.
+#
+# `probes.order` fits any power law. Here what it calls the error is the size of ΔW·h.
 
 # %%
 sizes = [16, 64, 256, 1024]
@@ -54,7 +58,7 @@ real = [effect(first_step(h), h) for h in inputs]
 unrelated = [effect(random.choice([-RATE, RATE], (256, len(h))), h) for h in inputs]
 formula = probes.order(sizes, real, expected=1)
 mistake = probes.order(sizes, unrelated, expected=1)
-print(formula, mistake, sep="\n")
+print(formula, mistake, sep="\n\n")
 
 # %% [markdown]
 # ## The real run
@@ -85,5 +89,8 @@ print(broken)
 # ## Exercises
 # 1. Divide the whole rate by the width, with `lambda width: optax.adam(RATE * 64 / width)`. Predict
 #    each exponent from step 4, and compare with `scaling.check`. Which parameters stop learning?
-# 2. Repeat step 2 for plain descent, with δ of size 1/n, as in a hidden layer under a readout of
-#    size 1/n. Which power of n does ΔW·h follow at a fixed rate? Check it with `probes.order`.
+#    (The report does not blame the output's bias: a parameter whose shape does not grow is at
+#    fault only if its update grows.)
+# 2. Repeat steps 2 and 3 for plain descent. Let every entry of δ be 1/n, which is its size in a
+#    hidden layer under a readout of size 1/n. Which power of n does ΔW·h follow at a fixed rate?
+#    Check it on `inputs` with `effect` and `probes.order`.
