@@ -195,10 +195,10 @@ def map_scale(
 ) -> Report:
     """Maps where the kernel's prediction breaks, over the width and the scale of the outputs.
 
-    For a scale α, it fits α·(f − f(0)) to the targets, with the learning rate divided by α² (Chizat
-    et al. 2019). A large α makes training lazy at any width, and a small one makes the network
-    learn features. The map does this by fitting f to f(0) + y/α under ½·Σ(f − y)², so it takes no
-    `loss`.
+    For a scale α, it fits α·(f − f(0)) to the targets. For a linear optimizer the learning rate is
+    in effect divided by α² (Chizat et al. 2019). A large α makes training lazy at any width, and a
+    small one makes the network learn features. The map does this by fitting f to f(0) + y/α under
+    ½·Σ(f − y)², so it takes no `loss`.
 
     **Arguments:**
 
