@@ -14,7 +14,25 @@ _LEVEL = 1 - CONFIDENCE
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A value, with the ends of its 95% interval."""
+    """A sampled or fitted number, with its 95% interval.
+
+    It prints as `value [low, high]`, and a format such as `.2f` applies to all three.
+
+    **Attributes:**
+
+    - `value`: the number itself.
+    - `low`, `high`: the ends of the interval. They are infinite where the data do not bound it.
+
+    **Example:**
+
+    ```python
+    from jaxcond import Estimate
+
+    exponent = Estimate(value=-0.48, low=-0.55, high=-0.41)
+    print(f"{exponent:.2f}")  # -0.48 [-0.55, -0.41]
+    print(exponent.low <= -0.5 <= exponent.high)  # True
+    ```
+    """
 
     value: float
     low: float
@@ -24,7 +42,7 @@ class Estimate:
     def around(
         value: float, standard_error: float, freedom: float = math.inf, level: float = _LEVEL
     ) -> "Estimate":
-        """Student's interval. With no degrees of freedom it is unbounded."""
+        """Internal: Student's interval. With no degrees of freedom it is unbounded."""
         if freedom < 1:
             return Estimate(float(value), -math.inf, math.inf)
         margin = errors_in_margin(freedom, level) * standard_error
@@ -32,20 +50,22 @@ class Estimate:
 
     @staticmethod
     def mean_of(samples: Float[ArrayLike, " samples"]) -> "Estimate":
+        """Internal: the mean of independent samples, with Student's interval."""
         samples = np.asarray(samples, np.float64)
         size = samples.size
         spread = float(samples.std(ddof=1)) if size > 1 else math.inf
         return Estimate.around(float(samples.mean()), spread / math.sqrt(size), size - 1)
 
     def is_within(self, tolerance: float, of: float) -> bool:
-        """Whether the whole interval is."""
+        """Internal: whether the whole interval is within `tolerance` of `of`."""
         return of - tolerance <= self.low and self.high <= of + tolerance
 
     def is_beyond(self, tolerance: float, of: float) -> bool:
-        """Whether the value is, and the interval leaves out `of`."""
+        """Internal: whether the value is over `tolerance` off, and the interval omits `of`."""
         return abs(self.value - of) > tolerance and not self.low <= of <= self.high
 
     def exp(self) -> "Estimate":
+        """Internal: the exponential of the value and of both ends."""
         with np.errstate(over="ignore"):
             return Estimate(*np.exp([self.value, self.low, self.high]).tolist())
 

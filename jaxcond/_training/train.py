@@ -55,9 +55,36 @@ class Recorder:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingRun:
-    """The trained model, with the loss and the records at the stored `steps`.
+    """A trained model, and what was recorded on the way. `train` returns it.
 
-    `maxima` is shaped like one record, and covers every step, stored or not.
+    **Attributes:**
+
+    - `model`: the model after the last step.
+    - `steps`: the numbers of the stored steps. 0 is the model before training, and the last step is
+      always among them.
+    - `losses`: the loss at each stored step.
+    - `records`: what `record` returned, with a leading axis for the stored steps. It is `None`
+      without `record`.
+    - `maxima`: the largest value of each entry of the record, over every step, stored or not. It is
+      shaped like one record.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    import optax
+
+    import jaxcond
+
+
+    def loss(point, target):
+        return jnp.sum((point - target) ** 2)
+
+
+    run = jaxcond.train(jnp.zeros(1), loss, optax.sgd(0.25), steps=2, args=(1.0,), record=jnp.sum)
+    print(run.steps.tolist(), run.losses.tolist())  # [0, 1, 2] [1.0, 0.25, 0.0625]
+    print(run.records.tolist(), run.maxima)  # [0.0, 0.5, 0.75] 0.75
+    ```
     """
 
     model: PyTree
@@ -122,12 +149,46 @@ def train(
     stored: int = STORED_STEPS,
     progress: Progress | None = None,
 ) -> TrainingRun:
-    """Minimises `loss(model, *args)` with an optax optimizer, in compiled chunks.
+    """Trains a model with an optax optimizer, in the compiled loop that the checks use.
 
-    With a `key`, the loss gets a fresh one at each step as its last argument. `record(model)`
-    returns any pytree of arrays. It is kept at about `stored` log-spaced steps, and its maxima
-    cover every step, so memory does not grow with `steps`. `progress(done, steps)` is called
-    between chunks. The run keeps the model's dtype, with matrix products at full precision.
+    Only a few steps are stored, so memory does not grow with `steps`. The run keeps the model's
+    dtype, with matrix products at full precision. To reuse the compiled loop, pass the same `loss`
+    and `optimizer` objects again.
+
+    **Arguments:**
+
+    - `model`: any pytree, such as an equinox module. Its inexact arrays are the parameters.
+    - `loss`: `loss(model, *args)`, the scalar to minimise.
+    - `optimizer`: any of optax's.
+    - `steps`: the number of updates, from 0 to 10⁸.
+    - `args`: a tuple of further arguments for `loss`, such as the data. By default there are none.
+    - `key`: a JAX random key. If you give one, `loss` gets a fresh key at each step as its last
+      argument.
+    - `trainable`: an equinox filter spec that selects the parameters to train. By default all are
+      trained.
+    - `record`: `record(model)`, which returns any pytree of arrays to keep. By default only the
+      loss is kept.
+    - `stored`: about how many steps to store, 64 by default. They are log-spaced.
+    - `progress`: called with the steps done and their total, after each compiled chunk of steps.
+
+    **Returns:** a `TrainingRun`.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    import optax
+
+    import jaxcond
+
+
+    def loss(point, target):
+        return jnp.sum((point - target) ** 2)
+
+
+    run = jaxcond.train(jnp.zeros(1), loss, optax.sgd(0.1), steps=100, args=(3.0,))
+    print(f"{run.model[0]:.2f}")  # 3.00
+    ```
     """
     parameters, rest = split_parameters(model, trainable)
     key = None if key is None else random_key(key)

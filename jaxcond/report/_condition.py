@@ -9,10 +9,31 @@ Role = Literal["assumption", "necessary", "sufficient", "exact"]
 @final
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """One condition of a formula, as measured.
+    """Something that a formula needs, as measured on your run. `report.conditions` has them.
 
-    `holds` is `None` where it was not decided. `role` says how the condition relates to the
-    claim; `"exact"` means necessary and sufficient. `message` says what follows and what to change.
+    `bool(condition)` raises, because a condition may be undecided. Test `condition.holds is True`.
+
+    **Attributes:**
+
+    - `holds`: `True`, `False`, or `None` if it is undecided.
+    - `status`: the same as a word: `"holds"`, `"fails"` or `"undecided"`.
+    - `value`: the number that was measured, or `None` if there is none.
+    - `threshold`: the number that the value is compared with, or `None`. Most conditions fail above
+      it. Some, such as those on a p-value, fail below it.
+    - `role`: how the condition bears on the claim. It is an `"assumption"` of the proof,
+      `"necessary"`, `"sufficient"`, or `"exact"` for necessary and sufficient.
+    - `message`: what follows from the outcome, and what to change.
+    - `excess`: internal. It is the factor between the value and the threshold, which orders the
+      failed conditions.
+
+    **Example:**
+
+    ```python
+    from jaxcond import mds
+
+    condition = mds.check([1, 1, 1, 2, 2, 2], kind="distance").conditions["euclidean"]
+    print(condition.status, round(condition.value, 2), condition.role)  # fails -0.25 assumption
+    ```
     """
 
     holds: bool | None
@@ -31,7 +52,7 @@ class Condition:
     def at_most(
         value: float, threshold: float, role: Role = "assumption", *, holds: str, fails: str
     ) -> "Condition":
-        """Holds when `value` is at most `threshold`. A NaN decides nothing."""
+        """Internal: holds when `value` is at most `threshold`. A NaN decides nothing."""
         if math.isnan(value):
             return Condition(None, value, threshold, role, "The measurement is not a number.")
         within = value <= threshold
@@ -47,13 +68,14 @@ class Condition:
         holds: str | None = None,
         fails: str | None = None,
     ) -> "Condition":
-        """The condition that is the claim itself. `reason` stands in for a missing message."""
+        """Internal: the condition that is the claim itself. `reason` is the default message."""
         outcomes = {"holds": (True, holds), "breaks": (False, fails), "undecided": (None, None)}
         outcome, message = outcomes[verdict]
         return Condition(outcome, value, threshold, "exact", message or reason)
 
     @staticmethod
     def undecided(message: str, role: Role = "assumption") -> "Condition":
+        """Internal: a condition that could not be measured."""
         return Condition(None, None, None, role, message)
 
     @property

@@ -28,13 +28,44 @@ FORMAT = 1
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """The outcome of comparing a formula with the real computation.
+    """What every check returns: the verdict on a claim, its cause, and the numbers behind it.
 
-    `verdict` comes from that comparison, never from the conditions alone. `error` is `None` where
-    nothing could be compared. `failed` names the failed conditions, a cause before its
-    consequences and then the largest first; it is `("unexplained",)` for a break that none
-    accounts for. `details` holds the topic's results, as plain data in a loaded report. `compared`
-    says in a few words what was compared with what, where a topic has several choices.
+    `print(report)` shows it as text, and a notebook shows it as a page. `bool(report)` raises, so
+    that `assert check(...)` cannot pass by accident. Use `report.assert_holds()`.
+
+    **Attributes:**
+
+    - `topic`: the topic of the check, such as `"ntk"`.
+    - `claim`: the sentence that was tested.
+    - `verdict`: `"holds"`, `"breaks"` or `"undecided"`. It comes from the measured comparison,
+      never from the conditions alone, so a claim can hold while a condition fails.
+    - `reason`: what was measured, in words.
+    - `error`: the size of the disagreement, which each check defines. It is `None` where nothing
+      could be compared.
+    - `tolerance`: the largest error that still holds.
+    - `conditions`: a dict from each condition's name to its `Condition`.
+    - `failed`: the names of the failed conditions. A cause comes before its consequences, and
+      otherwise the largest comes first. It is `("unexplained",)` for a break that none accounts
+      for.
+    - `details`: the topic's own results, of a type that each check names. In a loaded report they
+      are dictionaries and lists.
+    - `environment`: a dict of the packages' versions, the device, the dtype and the precision of
+      matrix products.
+    - `tables`: the tables of the text and the page. Each has a `title`, a `header` and `rows`.
+    - `notes`: further remarks, such as what was done to your data.
+    - `images`: internal. It keeps the pictures of a report that was loaded from a page.
+    - `compared`: what was compared with what, where a check has several choices, and otherwise
+      empty. It stands in the first line of the text.
+
+    **Example:**
+
+    ```python
+    from jaxcond import mds
+
+    report = mds.check([1, 1, 1, 2, 2, 2], kind="distance")
+    print(report.verdict, report.failed)  # breaks ('euclidean',)
+    print(f"{report.error:.3f} against {report.tolerance}")  # 0.069 against 0.05
+    ```
     """
 
     topic: str
@@ -94,13 +125,15 @@ class Report:
         )
 
     def with_notes(self, notes: Iterable[str]) -> "Report":
+        """Internal: a copy with these notes before its own."""
         return dataclasses.replace(self, notes=(*notes, *self.notes))
 
     def with_details(self, details: AbstractDetails, **changes: Any) -> "Report":
+        """Internal: a copy with other details, and their tables."""
         return dataclasses.replace(self, details=details, tables=tuple(details.tables()), **changes)
 
     def ranked_conditions(self) -> list[tuple[str, Condition]]:
-        """The failed conditions in their order, then the others."""
+        """Internal: the failed conditions in their order, then the others, each with its name."""
         names = dict.fromkeys([*self.failed, *self.conditions])
         return [(name, self.conditions[name]) for name in names if name in self.conditions]
 
@@ -158,15 +191,32 @@ class Report:
         return cast("Figure", axes.figure.figure)
 
     def to_data(self) -> dict[str, Any]:
+        """Returns the report as dictionaries and lists, in the form that `to_json` writes."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "images"]
         return {"format": FORMAT, **{name: to_plain(getattr(self, name)) for name in names}}
 
     def to_json(self) -> str:
+        """Returns the report as strict JSON, with `"nan"`, `"inf"` and `"-inf"` as strings."""
         return json.dumps(self.to_data(), allow_nan=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one self-contained `.html` page or `.json`, which `load` reads back, or the plots
-        alone as `.png`, `.pdf` or `.svg`."""
+        """Writes the report to a file. An existing file is replaced only once the new one is whole.
+
+        **Arguments:**
+
+        - `path`: its suffix chooses the format. `.html` gives one self-contained page and `.json`
+          the data, and `load` reads both. `.png`, `.pdf` and `.svg` give the plots alone.
+
+        **Example:**
+
+        ```python
+        from jaxcond import Report, mds
+
+        mds.check([3, 4, 5], kind="distance").save("triangle.json")
+        loaded = Report.load("triangle.json")
+        print(loaded.verdict, loaded.details["rank"])  # holds 2
+        ```
+        """
         path = check_destination(path)
         if is_figure(path):
             write_whole(path, to_file({"": self.panels()}, path.suffix))
@@ -175,7 +225,16 @@ class Report:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        """Reads a page or JSON that `save` wrote."""
+        """Reads a saved report.
+
+        **Arguments:**
+
+        - `path`: an `.html` or `.json` file from `save`, or from a command's `--out`.
+
+        **Returns:**
+
+        A `Report`, whose `details` are dictionaries and lists.
+        """
         report, *others = Report.load_all(path)
         if others:
             raise InputError(f"{path} holds {len(others) + 1} reports. Use `Report.load_all`.")
@@ -183,7 +242,16 @@ class Report:
 
     @staticmethod
     def load_all(path: str | os.PathLike[str]) -> list["Report"]:
-        """The reports in a file, which may hold several, as that of `jaxcond verify` does."""
+        """Reads a file that may hold several reports, as that of `jaxcond verify` does.
+
+        **Arguments:**
+
+        - `path`: an `.html` or `.json` file.
+
+        **Returns:**
+
+        A list of reports, each as `load` gives it.
+        """
         path = Path(path)
         if is_figure(path):
             raise InputError(
