@@ -15,10 +15,14 @@ def conjoint(
     file: Annotated[
         Path | None, typer.Argument(help="A two-way table, or a list of ratings or of choices.")
     ] = None,
-    ties: Annotated[str, typer.Option(help="equal, or ignore: ties say nothing.")] = "equal",
+    ties: Annotated[
+        str, typer.Option(help="equal: tied cells must have equal sums. ignore: they may have any.")
+    ] = "equal",
     counts: Annotated[
         str | None,
-        typer.Option(help="For proportions: the column of trials, or one number for all cells."),
+        typer.Option(
+            help="Proportions: the column with each cell's number of trials, or one number for all."
+        ),
     ] = None,
     response: Annotated[str | None, typer.Option(help="Trials: the column of choices.")] = None,
     first: Stimulus = None,
@@ -45,9 +49,16 @@ def conjoint(
     tolerance: Annotated[
         float, typer.Option(help="For noisy data: the largest misfit that holds.")
     ] = 0.05,
-    level: Annotated[float, typer.Option(help="For noisy data: the false-alarm rate.")] = 0.01,
+    level: Annotated[
+        float, typer.Option(help="For noisy data: how often it may say 'breaks' wrongly.")
+    ] = 0.01,
 ) -> options.Result:
-    """Is an order that of a row scale plus a column scale?"""
+    """Do two factors add, on some scale?
+
+    Says whether the cells of a table are in the order of a row value plus a column value. The file
+    holds a two-way table, or has one cell, one rating or one trial (a choice between two stimuli)
+    on each line. Without a file, it checks a small table that is not additive.
+    """
     from .. import conjoint as topic
     from ..files import Ratings, Trials, read_design
 
@@ -56,10 +67,11 @@ def conjoint(
     trials = int(counts) if counts and counts.isdecimal() else None
     limits = {"tolerance": tolerance, "level": level}
     if file is None:
+        if counts:
+            raise InputError("--counts is for a file of proportions. Give one, or leave it out.")
         table = topic.examples.beyond_cancellation()
-        report = topic.check(
-            table, ties=ties, counts=counts if trials is None else trials, **limits
-        )
+        report = topic.check(table, ties=ties, **limits)
+        report = report.with_notes([f"No file was given, so the table is {table.tolist()}."])
     else:
         data = read_design(
             file,

@@ -18,16 +18,27 @@ def mds(
         ),
     ] = None,
     kind: Annotated[
-        str | None, typer.Option(help="distance, squared or similarity. A FILE needs it.")
+        str | None,
+        typer.Option(
+            help="What the file holds: distance, squared (distances) or similarity. "
+            "Required with a file."
+        ),
     ] = None,
-    dimensions: Annotated[int, typer.Option(min=1, help="Axes of the map.")] = 2,
+    dimensions: Annotated[int, typer.Option(min=1, help="The number of axes of the map.")] = 2,
     reading: Annotated[
         str | None,
         typer.Option(
-            help="The verdict's reading of 1 − r: distance or squared. [default: squared]"
+            help="For similarities r: what the verdict takes 1 − r to be, distance or squared "
+            "(distance). [default: squared]"
         ),
     ] = None,
-    correction: Annotated[str | None, typer.Option(help="lingoes or cailliez.")] = None,
+    correction: Annotated[
+        str | None,
+        typer.Option(
+            help="Make the distances Euclidean by adding a constant: lingoes adds it to the "
+            "squares, and cailliez to the distances."
+        ),
+    ] = None,
     symmetrize: Annotated[
         bool, typer.Option("--symmetrize", help="Average the two halves, and ignore the diagonal.")
     ] = False,
@@ -40,10 +51,15 @@ def mds(
     ] = None,
     tolerance: options.Tolerance = 0.05,
     level: Annotated[
-        float, typer.Option(help="For several subjects: the false-alarm rate.")
+        float, typer.Option(help="For several subjects: how often it may say 'breaks' wrongly.")
     ] = 0.01,
 ) -> options.Result:
-    """Make a map from distances, and say how far it can be trusted."""
+    """Make a map from distances, and say how far it can be trusted.
+
+    The map comes from classical multidimensional scaling. For several subjects, it tests whether
+    the distances that they have in common are Euclidean. Without a file, it maps 12 towns on a ring
+    road.
+    """
     if files and kind is None:
         raise InputError("Say what the file holds: --kind distance, squared or similarity.")
 

@@ -22,14 +22,13 @@ from ._unrefuted import judge_unrefuted
 MOST_CELLS, MOST_LEVELS = 4096, 256
 
 _EXACT_CELLS = (
-    "The cells are taken as exact: in means of noisy measurements, noise alone often does this. "
-    "Give the single ratings to `conjoint.check_ratings`, or to the command one rating a line."
+    "The cells are taken as exact. If they are means of noisy ratings, noise alone may be the "
+    "cause: give the single ratings to `conjoint.check_ratings`, or to the command, one a line."
 )
 _UNSOLVED = "The linear program gave neither scales nor a certificate that could be verified."
 _AXIOMS = (
-    "Independence and double cancellation are necessary only. Scales that are unique up to origins "
-    "and one unit also need restricted solvability, the Archimedean property, and a weak order "
-    "with the Thomsen condition over all levels. No finite table establishes those."
+    "The verdict covers only these rows and columns. No finite table can prove the axioms that "
+    "make scales unique, such as solvability and the Archimedean property."
 )
 _CAUSES = ("independence", "double_cancellation", "additive")
 report_of = functools.partial(
@@ -45,16 +44,40 @@ def check(
     tolerance: float = 0.05,
     level: float = 0.01,
 ) -> Report:
-    """Is the order of the cells that of φ(row) + ψ(column) (Krantz et al. 1971)?
+    """Says whether the cells of a table are in the order of a row value plus a column value.
 
-    `table` is an array or a frame, with NaN for a missing cell. Tied cells must have equal sums,
-    or with `ties="ignore"` may have any. The cells are taken as exact, so noise in them can
-    break the claim, and `tolerance` plays no part. For noisy ratings, use `check_ratings`.
+    Only the order of the cells counts, so any rising function of such a sum holds (Krantz et al.
+    1971). The report has either the values, which are called *scales*, or a *certificate*: a few
+    comparisons between cells that no scales can satisfy together.
 
-    With `counts`, the trials behind each cell, the table holds proportions, and ties say nothing.
-    Additivity is then refuted with a false-alarm rate of at most `level`, whatever the link
-    function. It holds if it is not refuted and the probabilities lie within `tolerance`, in root
-    mean square, of an additive order, and each of them within twice that.
+    Without `counts` the cells are taken as exact, so noise in them can break the claim. For noisy
+    ratings, use `check_ratings`.
+
+    With `counts` the cells are proportions, and only their significant differences can break the
+    claim. It holds if they do not, and the true probabilities are near an additive order: within
+    `tolerance` in root mean square, and within twice that in every cell.
+
+    **Arguments:**
+
+    - `table`: an array or a pandas frame of (rows, columns), with NaN for a missing cell.
+    - `ties`: with `"equal"`, the default, tied cells must have equal sums. With `"ignore"` they may
+      have any, as tied proportions always may.
+    - `counts`: the number of trials behind each proportion. Give one number, one for each row, or
+      one for each cell. By default the table is exact.
+    - `tolerance`: with `counts`, the largest misfit that still holds, 0.05 by default.
+    - `level`: with `counts`, how often the check may say "breaks" wrongly, 0.01 by default.
+
+    **Returns:** a `Report` with `CheckDetails`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import conjoint
+
+    print(conjoint.check([[1, 10], [20, 200]]).verdict)  # holds
+    print(conjoint.check([[1, 4], [3, 2]]).failed[0])  # independence
+    print(conjoint.check([[0.1, 0.4], [0.3, 0.2]], counts=10).verdict)  # undecided
+    ```
     """
     ties = one_of("ties", ties, ("equal", "ignore"))
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=1)
@@ -132,9 +155,19 @@ def decide(
 ) -> tuple[dict[str, Condition], np.ndarray | None, CheckDetails]:
     conditions: dict[str, Condition] = {}
     witnesses: dict[str, Certificate] = {}
-    for name, test, cases, passed in (
-        ("independence", independence, "pairs of levels", "No two rows or columns change order."),
-        ("double_cancellation", double_cancellation, "cases", "No 3×3 subtable violates it."),
+    for name, test, passed, failed in (
+        (
+            "independence",
+            independence,
+            "No two rows or columns change order.",
+            "Two rows or two columns change order",
+        ),
+        (
+            "double_cancellation",
+            double_cancellation,
+            "No 3×3 subtable violates it.",
+            "Three comparisons in a 3×3 subtable contradict each other",
+        ),
     ):
         violations, witness = test(program.order)
         if witness is not None and program.order.is_refuted_by(witness):
@@ -145,14 +178,18 @@ def decide(
             0,
             "necessary",
             holds=f"{passed} That alone does not prove additivity.",
-            fails=f"Violated ({cases}: {violations}), as in {shown}. No rescaling repairs it.",
+            fails=f"{failed}, as in {shown}. No rescaling repairs that. Check these cells, or use "
+            "a model in which the factors interact.",
         )
     scales = None if witnesses else program.scales()
     certificate = next(iter(witnesses.values()), None)
     if scales is None and certificate is None:
         certificate = program.certificate()
     if certificate is not None:
-        message = f"The certificate sums to a contradiction, so no scales give this order. {caveat}"
+        message = (
+            "No row and column values give this order. Look at the cells in the certificate, "
+            f"which lists comparisons that cannot all be kept. {caveat}"
+        )
         conditions["additive"] = Condition(False, len(certificate), 0, "exact", message.strip())
         details = dataclasses.replace(details, certificate=certificate, witnesses=witnesses)
     elif scales is not None:
@@ -168,7 +205,10 @@ def judge_significant_order(additive: Condition, level: float) -> tuple[Verdict,
         return "undecided", _UNSOLVED
     if additive.holds:
         return None
-    return "breaks", f"Differences that are significant together at level {level:g} sum to 0 < 0."
+    return "breaks", (
+        f"Differences between cells that are significant together, at level {level:g}, contradict "
+        "each other: they add up to 0 < 0."
+    )
 
 
 def with_scales(details: CheckDetails, scales: list[np.ndarray]) -> CheckDetails:
@@ -196,7 +236,10 @@ def _check_exact(values: np.ndarray, blank: CheckDetails, ties_are_equal: bool) 
             conditions, _, details = decide(Program(robust), blank, _EXACT_CELLS)
         if details.certificate is not None:
             verdict = "breaks"
-            reason = f"{len(details.certificate)} comparisons sum to 0 < 0. {_EXACT_CELLS}"
+            reason = (
+                f"With the cells taken as exact, {len(details.certificate)} comparisons between "
+                "them contradict each other: they add up to 0 < 0."
+            )
         else:
             reason = (
                 "The order is not additive, but only through ties or differences that rounding "

@@ -36,12 +36,39 @@ def minkowski(
     tolerance: float = 0.01,
     level: float = 0.01,
 ) -> Report:
-    """Does (Σ|wᵢ(xᵢ − yᵢ)|^r)^(1/r) keep the order of the dissimilarities `d`, and for which r?
+    """Says whether a Minkowski metric on known coordinates keeps the order of dissimilarities.
 
-    `d` is square or condensed, and only its order counts. Each r in `orders` gets its own weight
-    per axis. `error` is 1 minus the best Spearman correlation. An r stays plausible unless it is
-    worse than the best at `level`, by a jackknife over objects (after Beals et al. 1968). The claim
-    also breaks if the error of one object's pairs, or within a tight cluster, is ten tolerances.
+    The metric is (Σ|wᵢ(xᵢ − yᵢ)|^r)^(1/r). At r = 1 it is the city-block distance, at r = 2 the
+    Euclidean one, and at r = ∞ the largest difference on any axis (after Beals et al. 1968). The
+    weights wᵢ are fitted for each r.
+
+    `error` is 1 minus the best Spearman correlation between the metric and `d`. The claim also
+    breaks if the error of one object's pairs, or within a tight cluster, is over ten tolerances.
+
+    **Arguments:**
+
+    - `d`: the dissimilarities between 4 to 1000 objects, in any form that `mds.check` takes. Only
+      their order counts.
+    - `coordinates`: an array of (objects, axes), with 2 to 50 axes. If both it and `d` are labelled
+      frames, they are matched by their labels.
+    - `orders`: up to 100 values of r to try, each at least 1. By default there are 16, from 1 to ∞.
+    - `tolerance`: the largest error that still holds, 0.01 by default.
+    - `level`: that of the test, a jackknife over objects, which drops an r from
+      `details.plausible`. It is 0.01 by default, and plays no part in the verdict.
+
+    **Returns:** a `Report` with `MinkowskiDetails`.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from scipy.spatial.distance import pdist
+    from jaxcond import conjoint
+
+    points = np.random.default_rng(0).normal(size=(12, 2))
+    report = conjoint.minkowski(pdist(points, "cityblock") ** 2, points)
+    print(report.verdict, report.details.best)  # holds 1.0
+    ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
     square, labels = as_square("d", d)
@@ -72,7 +99,7 @@ def minkowski(
     error = max(1 - float(correlations[best]), 0.0)
     reason = (
         f"The best correlation is {correlations[best]:.4f}, at r = {details.best:g}. "
-        f"The data cannot tell apart r = {', '.join(f'{order:g}' for order in details.plausible)}."
+        f"Plausible values: r = {', '.join(f'{order:g}' for order in details.plausible)}."
     )
     threshold = tolerance
     if error <= tolerance:
@@ -101,8 +128,8 @@ def minkowski(
                 "exact",
                 holds="A metric of this form keeps the order. "
                 "The axioms do not fix r; the data do.",
-                fails="No r keeps the order. Splitting by dimension and depending on differences "
-                "are necessary for this form, but not sufficient.",
+                fails="No r keeps the order. See whether an axis is missing or needs another "
+                "scale. If the data are noisy, average more of them or raise `tolerance`.",
             ),
         },
         details=details,

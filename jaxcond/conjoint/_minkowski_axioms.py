@@ -54,7 +54,7 @@ def decomposable(
         tolerance,
         "The order splits by dimension.",
         "The order on one dimension depends on the others, "
-        "so no model that combines them keeps it.",
+        "so no model that combines them keeps it. Try other axes, or average out noise.",
     )
 
 

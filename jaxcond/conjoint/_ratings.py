@@ -34,22 +34,23 @@ def check_ratings(
     rows: Sequence[Any] | None = None,
     columns: Sequence[Any] | None = None,
 ) -> Report:
-    """Are the true means behind noisy ratings in the order of φ(row) + ψ(column)?
+    """Says whether the true means behind noisy ratings are in an additive order.
 
-    Each two cells are compared by Student's t, within subjects where they share enough of them.
-    The claim breaks if the differences that are significant together fit no additive order. It
-    holds if none do, and the ratings are precise enough to bound any violation.
+    An additive order is that of a row value plus a column value. Each two cells are compared by
+    Student's t, within subjects where they share enough of them. The claim breaks if the
+    differences that are significant together fit no additive order. It holds if they fit one, and
+    the ratings are precise enough to keep any violation within the tolerance.
 
     **Arguments:**
 
-    - `ratings`: an array of (repeats or subjects, rows, columns), with NaN for a missing rating.
-      Those along the first axis must be independent, so average each subject's own repeats.
-    - `tolerance`: how far a true mean may be from an additive order, as a share of the means'
-      spread.
-    - `level`: the false-alarm rate.
-    - `rows`, `columns`: the levels' names, for the report.
+    - `ratings`: an array of (subjects or repeats, rows, columns), with NaN for a missing rating.
+      The tables along the first axis must be independent, so average each subject's own repeats.
+    - `tolerance`: how far a true mean may be from an additive order, as a share of
+      `details.spread`. It is 0.05 by default.
+    - `level`: how often the check may say "breaks" wrongly, 0.01 by default.
+    - `rows`, `columns`: their names in the report. By default they are numbered from 0.
 
-    **Returns:** a `Report`, whose `details` have the means, and scales or a certificate.
+    **Returns:** a `Report` with `CheckDetails`.
 
     **Example:**
 

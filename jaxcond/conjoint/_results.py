@@ -19,14 +19,44 @@ _MOST_WRITTEN = 8
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """Scales, or a certificate of (lower cell, higher cell, weight), with cells by position.
+    """Scales, or a certificate that there are none: the `details` of `check` and `check_ratings`.
 
-    An exact table's scales are whole numbers, 0 at the lowest cell. A range holds the bounds on a
-    value over all scales with those origins and the same sum at the highest cell. `witnesses` has
-    a certificate for each necessary condition that fails. For proportions the scales are fitted,
-    and `misfit_bound`, on the root mean square, and `cell_bound`, on any one cell, each fail with a
-    chance of at most `level`. For ratings, `table` has the means and `counts` the ratings behind
-    each, and `cell_bound` is a share of `spread`, which is in the ratings' unit.
+    A field that does not apply is `None`.
+
+    **Attributes:**
+
+    - `table`: the cells, of shape (rows, columns). For ratings these are the means. Where ratings
+      are missing, the means are freed of the subjects' own offsets.
+    - `rows`, `columns`: their names, as text.
+    - `row_scale`, `column_scale`: a value for each row and each column. For an exact table they are
+      whole numbers whose sums reproduce the order, with 0 at the lowest cell. For noisy data they
+      are fitted.
+    - `row_range`, `column_range`: for an exact table, the lower and upper bound on each value, over
+      all scales with the same origins and the same sum at the highest cell. NaN where the solver
+      failed.
+    - `certificate`: comparisons that no scales can satisfy together. Each is (lower cell, higher
+      cell, weight), and a cell is (row number, column number). Counted with the weights, each row
+      and column occurs equally often on both sides, so the comparisons add up to 0 < 0.
+    - `witnesses`: a dict with a certificate for each necessary condition that fails.
+    - `misfit_bound`: for proportions, an upper bound on the true probabilities' distance from an
+      additive order, in root mean square.
+    - `cell_bound`: for proportions and ratings, such a bound for any one cell. For ratings it is a
+      share of `spread`.
+    - `level`: for proportions and ratings, the chance that each bound may be wrong.
+    - `counts`: for ratings, their number in each cell.
+    - `spread`: for ratings, a lower bound on the range of the true means, in the ratings' unit. It
+      is at most four times the weaker factor's median range.
+
+    **Example:**
+
+    ```python
+    from jaxcond import conjoint
+
+    details = conjoint.check([[1, 10], [20, 200]]).details
+    print(details.row_scale.tolist(), details.column_scale.tolist())  # [0.0, 2.0] [0.0, 1.0]
+    details = conjoint.check([[1, 4], [3, 2]]).details
+    print(details.certificate)  # [((0, 0), (1, 0), 1), ((1, 1), (0, 1), 1)]
+    ```
     """
 
     table: Float[np.ndarray, "rows columns"]
@@ -45,6 +75,7 @@ class CheckDetails(AbstractDetails):
     spread: float | None = None
 
     def comparison(self, lower: Cell, higher: Cell) -> str:
+        """Internal: one comparison between two cells, as the report writes it."""
         left, right = (f"({self.rows[r]}, {self.columns[c]})" for r, c in (lower, higher))
         return f"{left} {'=' if self.table[lower] == self.table[higher] else '<'} {right}"
 
@@ -60,7 +91,7 @@ class CheckDetails(AbstractDetails):
                 axes.text(column, row, f"{self.table[row, column]:.4g}", bbox=box, **style)
         arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2, "shrinkA": 12, "shrinkB": 12}
         for lower, higher, _ in self.certificate or []:
-            axes.annotate("", (higher[1], higher[0]), (lower[1], lower[0]), arrowprops=arrow)
+            axes.annotate("", higher[::-1], lower[::-1], arrowprops=arrow, zorder=2)
         name_ticks(axes.xaxis, self.columns)
         name_ticks(axes.yaxis, self.rows)
         axes.set_title("The certificate, from lower to higher" if self.certificate else "The table")
@@ -98,11 +129,37 @@ class CheckDetails(AbstractDetails):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrialDetails(AbstractDetails):
-    """The additive scales in probit units, 0 at each first level, and the test between the models.
+    """The fitted scales and the test between two models: the `details` of `check_trials`.
 
-    `p_value` is the larger of the likelihood-ratio and score tests'. `saturated_scale` is `None`
-    where the trials do not fix every stimulus's own value. `misfit_bound` is on the root mean
-    square over trials, and `stimulus_bound` on the chance that any one stimulus is chosen.
+    Values are in probit units: a stimulus that is 1 above another is chosen 84% of the time.
+
+    **Attributes:**
+
+    - `rows`, `columns`: their labels as text, with numbers by size and then words by alphabet.
+    - `row_scale`, `column_scale`: the additive model's value for each row and column, as an
+      `Estimate`. The first row and the first column are at 0.
+    - `saturated_scale`: each stimulus's own value in the saturated model, of shape (rows, columns),
+      with NaN for one that was never shown. It is `None` if the trials do not fix every value.
+    - `trials`: the number of trials.
+    - `additive_deviance`, `saturated_deviance`: −2 times each model's log-likelihood.
+    - `degrees_of_freedom`: how many more free values the saturated model has.
+    - `likelihood_ratio_p`: the p-value of the likelihood-ratio test alone.
+    - `p_value`: the larger of that and the score test's. The verdict uses this one.
+    - `misfit_bound`: an upper bound on the gap between the two models' choice probabilities, in
+      root mean square over trials.
+    - `stimulus_bound`: an upper bound on the gap in any one stimulus's chance of being chosen.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import conjoint
+
+    values = [[0, 0.5], [1, 1.5]]
+    trials = conjoint.examples.paired_comparisons(values, trials=4000, key=jax.random.key(0))
+    details = conjoint.check_trials(*trials).details
+    print(f"{details.row_scale[1].value:.1f}, {details.column_scale[1].value:.1f}")  # 1.0, 0.5
+    ```
     """
 
     rows: tuple[str, ...]
@@ -151,9 +208,28 @@ def _draw_scale(name: str, labels: Sequence[str], scale: Sequence[Estimate], axe
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class MinkowskiDetails(AbstractDetails):
-    """The profile over r: Spearman's correlation at each of `orders`, with its fitted `weights`.
+    """How well each exponent r fits: the `details` of `minkowski`.
 
-    `plausible` lists the orders that the data cannot tell from the `best`.
+    **Attributes:**
+
+    - `orders`: the values of r that were tried, in rising order.
+    - `correlations`: at each r, Spearman's correlation between the metric and the dissimilarities.
+    - `weights`: the fitted weights, of shape (orders, axes). The largest at each r is 1.
+    - `best`: the r with the highest correlation.
+    - `plausible`: the values of r that the data cannot tell from the best.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from scipy.spatial.distance import pdist
+    from jaxcond import conjoint
+
+    points = np.random.default_rng(0).normal(size=(12, 2))
+    details = conjoint.minkowski(pdist(points), points, orders=[1, 2, 4]).details
+    print(details.plausible.tolist())  # [2.0]
+    print(details.weights[1].round(1).tolist())  # [1.0, 1.0]
+    ```
     """
 
     orders: Float[np.ndarray, " orders"]

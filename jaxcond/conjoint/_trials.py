@@ -23,13 +23,39 @@ _TRIALS_PER_STIMULUS = 5
 def check_trials(
     first: Any, second: Any, chose_first: Any, *, tolerance: float = 0.05, level: float = 0.01
 ) -> Report:
-    """Is P(first is chosen) = Φ(v(first) − v(second)) with v = φ(row) + ψ(column)?
+    """Says whether choices between pairs of stimuli follow a row value plus a column value.
 
-    `first` and `second` are (trials, 2): each stimulus's row level and column level, as any
-    labels. The alternative gives each stimulus its own v (Ho, Landy and Maloney 2008). The claim
-    breaks if the likelihood-ratio and score tests both reject at `level`. It holds if they do not,
-    and the two models' choice probabilities are within `tolerance` in root mean square, and
-    within twice that for each stimulus.
+    Each stimulus is one cell of a table, and has a value v. The first of two stimuli is taken to be
+    chosen with probability Φ(v(first) − v(second)), where Φ is the normal distribution function. In
+    the *additive* model, v is a row value plus a column value. In the *saturated* model, each
+    stimulus has a v of its own (Ho, Landy and Maloney 2008).
+
+    The claim breaks if the likelihood-ratio test and the score test both reject the additive model.
+    It holds if they do not, and the two models' choice probabilities are close: within `tolerance`
+    in root mean square, and within twice that for each stimulus.
+
+    **Arguments:**
+
+    - `first`, `second`: arrays or frames of (trials, 2), with the row and the column of each
+      stimulus. Any labels will do.
+    - `chose_first`: for each trial, 1 or `True` if the first was chosen, and otherwise 0 or
+      `False`.
+    - `tolerance`: the largest misfit in probability that still holds, 0.05 by default.
+    - `level`: how often the check may say "breaks" wrongly, 0.01 by default.
+
+    **Returns:** a `Report` with `TrialDetails`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import conjoint
+
+    values = [[0, 0.5], [1, 1.5]]
+    trials = conjoint.examples.paired_comparisons(values, trials=4000, key=jax.random.key(0))
+    first, second, chose_first = trials
+    print(conjoint.check_trials(first, second, chose_first).verdict)  # holds
+    ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=1)
     chosen = _responses(chose_first)
@@ -75,12 +101,16 @@ def check_trials(
     if obstacle:
         condition = Condition(None, bound, tolerance, "exact", obstacle)
     elif p_value < level:
-        reason = f"The factors interact on the probit scale ({test}). The order may be additive."
-        verdict, condition = "breaks", Condition(False, p_value, level, "exact", reason)
+        message = (
+            "The stimuli need values of their own, which are in `details.saturated_scale`. Their "
+            "order may still be additive, on another scale than the probit."
+        )
+        verdict, condition = "breaks", Condition(False, p_value, level, "exact", message)
     else:
         part = f"the chance of choosing ({rows[row]}, {columns[column]})"
         finding = f"No interaction was found ({test})"
         verdict, condition = judge_unrefuted(finding, bound, part, worst, tolerance)
+    interaction = f"The factors interact on the probit scale ({test})."
     estimates, origin = _estimates(choices, summed, additive), Estimate(0.0, 0.0, 0.0)
     values = np.full((len(rows), len(columns)), np.nan)
     values[*cells.T] = saturated.coefficients - saturated.coefficients[0]
@@ -104,7 +134,7 @@ def check_trials(
         claim="Given that choices follow a probit of the difference between two stimuli's values, "
         "each value is a row value plus a column value, in the pairs that were shown.",
         verdict=verdict,
-        reason=condition.message,
+        reason=interaction if verdict == "breaks" else condition.message,
         error=error,
         tolerance=tolerance,
         conditions={"additive": condition},

@@ -31,13 +31,39 @@ def check(
     correction: str | None = None,
     symmetrize: bool = False,
 ) -> Report:
-    """Makes the map that `embed` makes, and measures ‖d̂ − d‖/‖d‖.
+    """Makes a map from distances, and says whether the map reproduces them.
 
-    `error` is the largest of that over all pairs, within each tight cluster, and from any one point
-    that fits far worse than the rest.
+    The map is that of `embed`. With d̂ for the distances on it, `error` is ‖d̂ − d‖/‖d‖ in the part
+    of the map that fits worst. The parts are all pairs together, the pairs within each tight
+    cluster, and the distances from any one point that fits far worse than the rest.
 
-    After a `correction` the spectrum and conditions describe the corrected distances, while the
-    error is still measured against `d`. Above 2000 points only the ends of the spectrum are found.
+    After a `correction`, the eigenvalues and conditions describe the corrected distances. The error
+    is still measured against `d`.
+
+    **Arguments:**
+
+    - `d`: the dissimilarities between M points. This is an M×M array, a pandas frame with the
+      points' labels, or a condensed vector: the M(M − 1)/2 values above the diagonal, row by row.
+    - `kind`: `"distance"`, or `"squared"` if the values are squared distances. It is never guessed.
+    - `dimensions`: the number of axes of the map, 2 by default. Only positive eigenvalues give
+      axes, so the map may have fewer.
+    - `tolerance`: the largest error that still holds, 0.05 by default.
+    - `correction`: by default none. `"lingoes"` adds the least constant to the squares that leaves
+      no eigenvalue negative, and `"cailliez"` adds one to the distances.
+    - `symmetrize`: whether to average the two halves of the matrix and zero its diagonal. By
+      default, asymmetry or a diagonal beyond rounding is refused.
+
+    **Returns:** a `Report` with `CheckDetails`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import mds
+
+    print(mds.check([3, 4, 5], kind="distance").verdict)  # holds
+    star = mds.check([1, 1, 1, 2, 2, 2], kind="distance")
+    print(star.verdict, star.failed)  # breaks ('euclidean',)
+    ```
     """
     return _check(Distances.of(d, kind, symmetrize), dimensions, tolerance, correction)
 
@@ -51,10 +77,33 @@ def check_similarities(
     correction: str | None = None,
     symmetrize: bool = False,
 ) -> Report:
-    """`check` on 1 − r, both as a distance and as a squared distance, in `details.readings`.
+    """Makes a map from similarities r, such as correlations, and says whether it reproduces 1 − r.
 
-    The verdict and the map are those of `reading`. For Pearson correlations of complete patterns,
-    "squared" is always Euclidean.
+    1 − r can be read as a distance or as a squared distance, and the two give different maps. This
+    runs `check` on both, and puts them side by side in `details.readings`. For Pearson correlations
+    of patterns with no missing values, the squared reading is always Euclidean.
+
+    **Arguments:**
+
+    - `r`: the similarities, in any form that `check` takes. None may exceed 1, and the diagonal is
+      1.
+    - `reading`: the one that gives the verdict and the map: `"squared"`, the default, or
+      `"distance"`.
+    - `dimensions`, `tolerance`, `correction`, `symmetrize`: as in `check`.
+
+    **Returns:** a `Report` with `CheckDetails`.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import mds
+
+    patterns = np.random.default_rng(0).normal(size=(8, 3))
+    report = mds.check_similarities(np.corrcoef(patterns))
+    print(report.verdict)  # holds
+    print(report.details.readings["distance"].verdict)  # breaks
+    ```
     """
     one_of("reading", reading, KINDS)
     values = np.asarray(real_array("r", r, finite=False))
@@ -122,7 +171,8 @@ def _check(given: Distances, dimensions: int, tolerance: float, correction: str 
             error_in(part, distances.lengths, given),
             tolerance,
             holds="The correction changes the distances by less than the tolerance.",
-            fails="The correction itself changes the distances by more than the tolerance.",
+            fails="The correction itself changes the distances by more than the tolerance. Compare "
+            "with the map that has no correction.",
         )
     notes = list(map_notes(distances, spectrum, dimensions))
     if not spectrum.is_whole:
@@ -177,7 +227,8 @@ def _shape(
     flat = euclidean(spectrum)
     triangles, triple = metric(distances, misfits, flat.holds is True)
     if triangles.holds is False and flat.holds is not False:
-        flat = Condition(False, None, None, "assumption", "What is not metric is not Euclidean.")
+        message = "Distances that fail `metric` cannot be Euclidean. Mend that first."
+        flat = Condition(False, None, None, "assumption", message)
     return flat, triangles, triple
 
 

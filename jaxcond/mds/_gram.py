@@ -19,9 +19,27 @@ def is_squared(kind: str) -> bool:
 
 
 def gram(d: Any, *, kind: str) -> Float[Array, "points points"]:
-    """−½·C D⁽²⁾ C with C = I − 11ᵀ/M: the inner products of the centred points (Torgerson 1952).
+    """Turns the distances between points into the inner products of the centred points.
 
-    `d` is square, or condensed in SciPy's order. `kind` is "distance" or "squared".
+    This Gram matrix is −½·C D⁽²⁾ C, where D⁽²⁾ has the squared distances between the M points, and
+    C = I − 11ᵀ/M centres them (Torgerson 1952). It works under `jit`, `vmap` and `grad`.
+
+    **Arguments:**
+
+    - `d`: the dissimilarities between M points. This is an M×M array, a pandas frame with the
+      points' labels, or a condensed vector: the M(M − 1)/2 values above the diagonal, row by row.
+    - `kind`: `"distance"`, or `"squared"` if the values are squared distances. It is never guessed.
+
+    **Returns:** an M×M JAX array, whose dtype follows JAX's rules.
+
+    **Example:**
+
+    ```python
+    from jaxcond import mds
+
+    # Two points that are 2 apart lie at −1 and 1.
+    print(mds.gram([2.0], kind="distance").tolist())  # [[1.0, -1.0], [-1.0, 1.0]]
+    ```
     """
     squared = is_squared(kind)
     if is_concrete(d):

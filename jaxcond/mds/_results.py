@@ -29,12 +29,40 @@ class Reading:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """The map, and the spectrum in descending order with rounding set to 0.
+    """The map and its eigenvalues: the `details` of `check` and `check_similarities`.
 
-    `rank` counts the positive eigenvalues. `goodness_of_fit` is the kept eigenvalues' share of Σ|λ|
-    and of Σmax(λ, 0), as in R's `cmdscale`. Where only the leading eigenvalues were found, the
-    counts and shares are `None`. `violating_triple` is (i, j, k) with d[i, k] > d[i, j] + d[j, k].
-    `overall_error` is ‖d̂ − d‖/‖d‖ over all pairs together.
+    Above 2000 points only the leading eigenvalues and the lowest are found. `rank`,
+    `negative_eigenvalues` and `goodness_of_fit` are then `None`.
+
+    **Attributes:**
+
+    - `coordinates`: the map, of shape (points, axes).
+    - `labels`: the points' labels if a frame was given, and otherwise `None`.
+    - `names`: the labels, or else the points' numbers from 0, as text.
+    - `eigenvalues`: those of the Gram matrix, largest first. Any within rounding of 0 is set to 0.
+    - `min_eigenvalue`: the most negative eigenvalue, or 0 if none is negative beyond rounding.
+    - `rank`: the number of positive eigenvalues.
+    - `negative_eigenvalues`: the number of negative ones.
+    - `goodness_of_fit`: the kept eigenvalues' share of Σ|λ|, and their share of Σmax(λ, 0), as in
+      R's `cmdscale`.
+    - `violating_triple`: three points (i, j, k) with d[i, k] > d[i, j] + d[j, k], or `None` if none
+      were found.
+    - `constant`: the correction's constant c, or 0 without one. Cailliez's correction adds c to
+      each distance, and Lingoes' adds 2c to each square.
+    - `overall_error`: ‖d̂ − d‖/‖d‖ over all pairs together, where d̂ has the distances on the map.
+    - `readings`: `None`, except from `check_similarities`. There it maps `"distance"` and
+      `"squared"` to the outcome of reading 1 − r in that way, which has a `verdict`, an `error` and
+      `details`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import mds
+
+    details = mds.check([1, 1, 1, 2, 2, 2], kind="distance").details
+    print(details.eigenvalues.round(2).tolist())  # [2.0, 2.0, 0.0, -0.25]
+    print(details.rank, details.negative_eigenvalues)  # 2 1
+    ```
     """
 
     coordinates: Float[np.ndarray, "points axes"]
@@ -89,7 +117,7 @@ class CheckDetails(AbstractDetails):
         axes.vlines(places, 0, values, colors=colours.tolist(), linewidth=3)
         axes.axhline(0, color="black", linewidth=0.8)
         axes.locator_params(axis="x", integer=True)
-        axes.set(title=title + suffix, xlabel="blue: kept; red: negative")
+        axes.set(title=title + suffix, xlabel="axis (blue: kept; grey: left out; red: negative)")
 
     def _draw_shepard(self, axes: "Axes", suffix: str) -> None:
         draw_agreement(axes, self._observed, self._fitted, markersize=4, alpha=0.6)
@@ -102,8 +130,8 @@ class CheckDetails(AbstractDetails):
             "lowest eigenvalue": f"{self.min_eigenvalue:.6g}",
             "positive eigenvalues": self.rank,
             "negative eigenvalues": self.negative_eigenvalues,
-            "fit, of Σ|λ|": of_all,
-            "fit, of Σmax(λ, 0)": of_positive,
+            "kept share of Σ|λ|": of_all,
+            "kept share of Σmax(λ, 0)": of_positive,
         }
 
     def tables(self) -> list[Table]:
@@ -115,7 +143,7 @@ class CheckDetails(AbstractDetails):
             ]
             rows = [(fact, *(column[fact] for column in columns)) for fact in columns[0]]
             spectrum = Table.of("Both readings of 1 − r", ("", *self.readings), rows)
-        shown = self.coordinates[:_SHOWN_POINTS, :_SHOWN_AXES]
+        shown = self.coordinates[:_SHOWN_POINTS, :_SHOWN_AXES] + 0.0  # Turns -0 into 0.
         title = "Coordinates"
         if shown.shape != self.coordinates.shape:
             title += f" (the first {len(shown)} points and {shown.shape[1]} axes)"

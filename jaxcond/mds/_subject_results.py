@@ -18,12 +18,40 @@ _NAMED_POINTS = 100
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class SubjectDetails(AbstractDetails):
-    """The common map and spectrum, each subject's own, and the tests of the lowest eigenvalue.
+    """The subjects' common map and each one's own: the `details` of `check_subjects`.
 
-    `aligned` has each subject's map, turned and scaled onto `coordinates`. `alignment_errors` are
-    Procrustes errors against the map of the other subjects: 0 is the same shape, and 1 unrelated.
-    `lowest` has a test for the "mean distances" and the "mean squares", and `p_value` is the larger
-    of theirs. The tolerance is a share of `scale`.
+    **Attributes:**
+
+    - `subjects`: their names, or else their numbers from 0, as text.
+    - `labels`: the points' labels if frames were given, and otherwise `None`.
+    - `names`: the labels, or else the points' numbers from 0, as text.
+    - `coordinates`: the common map, of shape (points, axes).
+    - `eigenvalues`: those of the common Gram matrix, largest first.
+    - `spectra`: each subject's own eigenvalues, of shape (subjects, points).
+    - `aligned`: each subject's map, turned and scaled onto the common one, of shape (subjects,
+      points, axes).
+    - `alignment_errors`: each subject's `procrustes` error against the map of the other subjects. 0
+      is the same shape, and 1 is unrelated. They play no part in the verdict.
+    - `lowest`: the tests of the lowest eigenvalue, under `"mean distances"` and `"mean squares"`.
+      The first is left out if any square is negative. A test has the eigenvalue's `value` for all
+      subjects together, the `held_out` value that was tested with its `standard_error` and
+      `p_value`, and a lower `bound` on the true eigenvalue.
+    - `p_value`: the larger of the tests' p-values.
+    - `scale`: the size of which the error and the tolerance are shares. It is the largest
+      eigenvalue, but at most half the median squared distance times the number of points.
+    - `level`: the level of the tests.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import mds
+
+    noise = np.random.default_rng(0).normal(0, 0.03, (30, 6))
+    details = mds.check_subjects([3, 4, 5, 5, 4, 3] + noise, kind="distance").details
+    print(details.aligned.shape)  # (30, 4, 2)
+    print(details.eigenvalues[:2].round().tolist())  # [16.0, 9.0]
+    ```
     """
 
     subjects: tuple[str, ...]

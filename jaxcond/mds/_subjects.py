@@ -35,24 +35,28 @@ def check_subjects(
     level: float = 0.01,
     symmetrize: bool = False,
 ) -> Report:
-    """Does a negative eigenvalue of subjects' common distances exceed the scatter between them?
+    """Says whether the distances that several subjects have in common are Euclidean.
 
-    The most negative direction is found on a third of the subjects, and tested on the rest. Noise
-    on distances can bend their mean squares, and subjects' different maps can bend their mean
-    distances, so the claim that the distances are Euclidean breaks only if both averages refute it.
+    Noise alone gives each subject's matrix negative eigenvalues. So the claim breaks only if a
+    negative eigenvalue exceeds the scatter between subjects. The most negative direction is found
+    on a third of the subjects, and tested on the rest.
+
+    Noise on the distances can bend the subjects' mean squares, and their different maps can bend
+    their mean distances. So both averages must refute the claim.
 
     **Arguments:**
 
-    - `matrices`: three or more subjects' dissimilarities between the same points, each in any form
-      that `check` takes: a list, a stacked array, or a dict by the subjects' names. Frames are
-      matched by their labels.
-    - `kind`: "distance" or "squared".
-    - `dimensions`: the axes of the maps that are aligned. The verdict does not depend on it.
-    - `tolerance`: the most that a negative eigenvalue may be, as a share of the largest.
-    - `level`: the false-alarm rate.
-    - `symmetrize`: average each matrix's two halves, and ignore its diagonal.
+    - `matrices`: three or more subjects' dissimilarities between the same points, as a list, a
+      stacked array, or a dict by the subjects' names. Each is in any form that `check` takes.
+      Frames are matched by their labels.
+    - `kind`: `"distance"`, or `"squared"` if the values are squared distances.
+    - `dimensions`: the number of axes of the maps, 2 by default. The verdict does not depend on it.
+    - `tolerance`: the largest negative eigenvalue that still holds, as a share of `details.scale`.
+      It is 0.05 by default.
+    - `level`: how often the check may say "breaks" wrongly, 0.01 by default.
+    - `symmetrize`: as in `check`.
 
-    **Returns:** a `Report`, whose `details` have each subject's spectrum and aligned map.
+    **Returns:** a `Report` with `SubjectDetails`.
 
     **Example:**
 
@@ -105,7 +109,11 @@ def check_subjects(
         f"The median subject's map is off by {100 * agreement:.3g}% from the others', after "
         "alignment. That plays no part in the verdict."
     )
-    refuted = "A negative eigenvalue exceeds the scatter, so every map distorts these distances."
+    refuted = (
+        "A negative eigenvalue exceeds the scatter between subjects, so every map distorts these "
+        "distances. See that `kind` is right, and that no floor or ceiling of the rating scale "
+        "bends them."
+    )
     euclidean = Condition.of_verdict(verdict, error, tolerance, reason, fails=refuted)
     return Report.of(
         topic="mds",
@@ -197,7 +205,7 @@ def _judge(details: SubjectDetails, tolerance: float) -> tuple[Verdict, str, flo
     if details.p_value <= level:
         weakest = max(tests, key=lambda test: test.p_value)
         reason = (
-            f"Along the lowest direction of a third of the subjects, the others give "
+            f"Along the most negative direction of a third of the subjects, the others give "
             f"{weakest.held_out:.3g} ± {weakest.standard_error:.2g} (p = {details.p_value:.2g}). "
             "That exceeds their scatter, so no points have these distances."
         )

@@ -19,6 +19,7 @@ def test_a_column_of_counts_is_not_taken_for_cells(command):
     assert command("conjoint table.csv --counts size").status == 2
     assert "its own trials" in command("conjoint table.csv --counts 50").err
     assert "at most" in command(f"conjoint --counts {'9' * 5000}").err
+    assert "file of proportions" in command("conjoint --counts size").err
 
 
 def test_a_list_of_trials(command):

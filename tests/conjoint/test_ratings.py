@@ -52,7 +52,7 @@ def test_ratings_that_agree_by_chance_are_not_exact():
 def test_noise_that_breaks_the_exact_check_does_not_break_this_one():
     ratings = rated(SUMS, 20, 1)
     exact = conjoint.check(ratings.mean(0))
-    assert exact.verdict == "breaks" and "check_ratings" in exact.reason
+    assert exact.verdict == "breaks" and "check_ratings" in exact.conditions["additive"].message
     assert conjoint.check_ratings(ratings).verdict == "undecided"
 
 
