@@ -23,6 +23,13 @@ def _images_of(report: "Report") -> Images:
     return report.images or [to_image(panel) for panel in report.panels()]
 
 
+def _prose(text: str) -> Any:
+    """Escaped, with what stands in backticks as code."""
+    from markupsafe import Markup, escape
+
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
 def render(template: str, **content: object) -> str:
     import jinja2
 
@@ -33,7 +40,7 @@ def render(template: str, **content: object) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["cell"] = cell
+    environment.filters |= {"cell": cell, "prose": _prose}
     # Sorted keys would lose the order of the conditions.
     environment.policies["json.dumps_kwargs"] = {"allow_nan": False}
     page = environment.get_template(template).render(images_of=_images_of, **content)
