@@ -8,6 +8,9 @@ import math
 from typing import Any, final
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from ..._device.precision import AnyArray, epsilon
@@ -68,7 +71,7 @@ def along(
 
 
 def _library(array: AnyArray) -> Any:
-    return array.__array_namespace__()
+    return jnp if isinstance(array, jax.Array) else np
 
 
 def _nonzero(value: AnyArray) -> AnyArray:
