@@ -33,7 +33,7 @@ _CLAIMS = {
     "their pace.",
 }
 _REGIMES = {
-    "feature_learning": "The regime is feature learning.",
+    "feature_learning": "The regime is feature learning: the layers' updates keep their size.",
     "kernel": "The regime is the kernel limit: the outputs learn, and the features freeze.",
     "unstable": "The regime is unstable: something grows with the width.",
     "frozen": "The regime is frozen: wider networks learn ever less.",
@@ -63,51 +63,57 @@ def check(
     batched: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Which limit does this network have as it widens, and which layer is scaled wrongly?
+    """Says whether a wide network trains as a narrow one does, and which layer is scaled wrongly.
 
-    It takes a few steps at each width, and fits size ∝ width^p to each parameter's own update,
-    (W − W₀)·x over x, and to its gain at the start. Under feature learning (muP; Yang and Hu 2021)
-    every update has p = 0. In the kernel limit the hidden ones have p = −½.
+    It takes a few steps at each width. For each parameter W with input x, it measures the *own
+    update*, which is the size of (W − W₀)·x over that of x. It also measures the *gain* at the
+    start, W₀·x over x. To each it fits size ∝ width^p.
+
+    Under feature learning (muP; Yang and Hu 2021), the own update of every layer has p = 0. In the
+    kernel limit, those of the hidden layers have p = −½.
 
     **Arguments:**
 
     - `make_model`: `make_model(width, key)` returns a model that maps one example to its outputs.
-    - `x`, `y`: the examples and their targets. A few dozen are enough.
+      The width may change the shapes of its parameters, but not which parameters it has.
+    - `x`, `y`: the examples and their targets, along the leading axis. `x` may be a tuple or dict
+      of arrays. A few dozen examples are enough.
     - `widths`: at least three. A range of eightfold or more gives sharp exponents.
     - `optimizer`: an optax optimizer, or a function of the width that returns one.
-    - `expect`: `"feature_learning"` or `"kernel"`.
-    - `loss`: `loss(f, y)` on a batch of outputs; by default ½·Σ(f − y)².
-    - `seeds`: how many networks are drawn at each width.
-    - `steps`: how many updates each takes, from 2 to 200.
-    - `batch_size`: the examples in a step; by default all.
-    - `key`: for the networks and the batches.
-    - `tolerance`: how far an exponent may be from the limit's. The limits are ½ apart.
-    - `gap_tolerance`: the gap within which a narrow run stands for the widest. It gives
-      `details.converged_from`, and does not enter the verdict.
-    - `level`: the false-alarm rate for each exponent.
-    - `trainable`, `apply`, `batched`: as in `ntk.check`.
+    - `expect`: the limit that you want: `"feature_learning"`, the default, or `"kernel"`.
+    - `loss`: `loss(f, y)`, a scalar function of a batch of outputs. By default ½·Σ(f − y)².
+    - `seeds`: how many networks are drawn at each width. By default 6.
+    - `steps`: how many updates each network takes, from 2 to 200. By default 4.
+    - `batch_size`: the examples in a step. By default all.
+    - `key`: the key for the networks and the batches. By default a fixed one.
+    - `tolerance`: how far an exponent may be from the limit's. By default ¼. It must be below ½,
+      which is how far the two limits are apart.
+    - `gap_tolerance`: the largest gap at which a narrow run counts as like the widest runs. By
+      default 5%. It sets `details.converged_from`, and does not enter the verdict.
+    - `level`: how often a correct exponent may be called wrong. By default 1%, for each exponent.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are the
+      model's inexact arrays.
+    - `apply`: `apply(model, example)`, for a model that needs state or other arguments.
+    - `batched`: whether the model, or `apply`, maps a whole batch. By default it maps one example.
     - `progress`: called as `progress(done, total)`.
 
     **Returns:**
 
-    A `Report` that holds if the regime is the expected one. Its `error` is the largest distance of
-    an exponent from the limit's, and its `details` are `ScalingDetails`.
+    A `Report` with `ScalingDetails`. It holds if the network has the limit in `expect`. Its `error`
+    is the largest distance of an exponent from the limit's.
 
     **Example:**
 
     ```python
-    import equinox as eqx
     import optax
     from jaxcond import scaling
 
-
-    def make_model(width, key):
-        return eqx.nn.MLP(8, 1, width, 2, key=key)
-
-
     x, y = scaling.examples.regression()
-    report = scaling.check(make_model, x, y, widths=[32, 64, 256], optimizer=optax.adam(1e-3))
-    print(report.details.regime)  # unstable
+    report = scaling.check(
+        scaling.examples.mlp, x, y, widths=[32, 64, 256], optimizer=optax.adam(1e-3)
+    )
+    print(report.verdict, report.details.regime)  # breaks unstable
+    print(report.details.mends["layers[1].weight"])  # divide the learning rate by the width
     ```
     """
     widths, seeds = checked_grid(checked_widths(widths), seeds)
@@ -152,7 +158,7 @@ def _report(
         "stays_finite": finiteness(diverged, widths[0])
     }
     if limit == "feature_learning" and not demands.hidden_layers_move and trends.output_change:
-        message = "No hidden layer is trained, so the features cannot move."
+        message = "No hidden layer is trained, so the features cannot move. Train one as well."
         conditions["own_updates"] = Condition(False, None, None, "necessary", message)
     details = _details(widths, runs, trends, faults, regime, limit, diverged, gap_tolerance)
     verdict, reason = _judge(regime, limit, demands, faults, diverged)
@@ -185,7 +191,10 @@ def _judge(
                 "undecided",
                 "The outputs did not move. Raise the learning rate, or take more steps.",
             )
-        return "undecided", "The exponents' intervals are too wide to tell the regimes apart."
+        return "undecided", (
+            "The exponents' intervals are too wide to tell the regimes apart. Use more seeds, or "
+            "more and wider widths."
+        )
     found = _REGIMES[regime] if regime else "The regime is not the expected one."
     if not faults or faults[0].is_late:
         return "breaks", found
@@ -248,11 +257,10 @@ def _notes(trends: Trends, details: ScalingDetails, gap_tolerance: float) -> lis
 def _on_convergence(details: ScalingDetails, tolerance: float) -> str:
     convergence, steps = details.convergence, details.losses.shape[-1] - 1
     trend = f" The gap goes as {power(convergence.exponent.value)}." if convergence.exponent else ""
-    within = f"within {tolerance:.3g} of the movement in {steps} steps"
+    within = f"within {100 * tolerance:.3g}% of the widest runs, over {steps} steps"
     if details.converged_from:
-        return (
-            f"From width {details.converged_from} on, a run stands for the widest {within}.{trend}"
-        )
+        return f"From width {details.converged_from} on, a single run stays {within}.{trend}"
     width = convergence.width_for(tolerance)
     outlook = f" On that trend it takes a width of about {width:,.0f}." if width else ""
-    return f"At no width does one run stand for the widest {within}.{trend}{outlook}"
+    aside = "This is no part of the verdict."
+    return f"At no width does a single run stay {within}.{trend}{outlook} {aside}"

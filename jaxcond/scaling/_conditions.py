@@ -21,7 +21,7 @@ _UNDECIDED = (
 
 
 def power(exponent: float) -> str:
-    return f"width^{exponent:.2f}".replace("-", "−")
+    return f"width^{exponent:z.2f}".replace("-", "−")
 
 
 def _factor(excess: float) -> str:
@@ -77,7 +77,10 @@ def _without_fault(name: str, demands: Demands) -> str:
             *(("last features", each) for each in demands.features),
         ]
         what, demand = next(item for item in moved if item[1].holds is False)
-        return f"The change of the {what} goes as {_measured(demand)}."
+        return (
+            f"The change of the {what} goes as {_measured(demand)}. Mend the other failed "
+            "conditions, or else look for a factor of the width in the model's code."
+        )
     named = demands.inputs if name == "initial_sizes" else demands.updates
     path, demand = max(named, key=lambda item: (item[1].holds is False, abs(item[1].excess)))
     if name == "initial_sizes":
@@ -114,7 +117,11 @@ def finiteness(diverged: Sequence[int], narrowest: int) -> Condition:
     if not diverged:
         return Condition(True, 0, 0, "necessary", "No run diverged.")
     where = ", ".join(map(str, diverged))
-    remedy = " Even the narrowest does, so lower the learning rate." * (narrowest in diverged)
+    remedy = (
+        "Even the narrowest does, so lower the learning rate."
+        if narrowest in diverged
+        else "The narrowest does not, so mend the other failed conditions, or try a lower rate."
+    )
     return Condition(
-        False, len(diverged), 0, "necessary", f"Runs diverged at width {where}.{remedy}"
+        False, len(diverged), 0, "necessary", f"Runs diverged at width {where}. {remedy}"
     )

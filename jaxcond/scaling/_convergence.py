@@ -17,13 +17,34 @@ from ._runs import Curves
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class Convergence:
-    """The gaps of single runs from the mean of the widest runs, other than themselves.
+    """How far the runs at each width are from the widest runs. It is `details.convergence`.
 
-    A gap compares changes since the start. It is the largest over the steps, as a share of how
-    far that mean moves.
+    Each run is compared with the mean of the widest runs, and a widest run with the mean of the
+    other ones. Every curve is counted from its own start. A *gap* is the largest difference over
+    the steps, as a share of how far that mean moves.
 
-    - `loss_gaps`, `output_gaps`: by width and seed; infinite for a run that diverged.
-    - `exponent`: that of the larger gap in the width, or `None` if there are too few.
+    **Attributes:**
+
+    - `widths`: the widths that were run, in rising order.
+    - `loss_gaps`, `output_gaps`: the gaps of the loss and of the outputs, of shape (widths, seeds).
+      A gap is infinite if its run diverged, or if one of the widest did.
+    - `gaps`: for each width, the root mean square over the seeds of the larger of those two.
+    - `exponent`: p in gap ∝ width^p for the larger gap, as an `Estimate`. It is `None` if too few
+      gaps are finite.
+
+    **Example:**
+
+    ```python
+    import optax
+    from jaxcond import scaling
+
+    x, y = scaling.examples.regression()
+    report = scaling.check(
+        scaling.examples.mlp, x, y, widths=[32, 64, 256], optimizer=optax.adam(1e-3)
+    )
+    convergence = report.details.convergence
+    print(convergence.gaps.shape, convergence.converged_from(0.05))  # (3,) None
+    ```
     """
 
     widths: tuple[int, ...]
@@ -50,15 +71,32 @@ class Convergence:
         return np.sqrt(np.mean(np.maximum(self.loss_gaps, self.output_gaps) ** 2, axis=1))
 
     def converged_from(self, tolerance: float) -> int | None:
-        """The narrowest width that was run from which on every gap is within `tolerance`.
+        """Finds the narrowest width that was run from which on all `gaps` are small enough.
 
-        The widest alone does not count, since it is compared only with itself.
+        **Arguments:**
+
+        - `tolerance`: the largest gap that is small enough, such as 0.05.
+
+        **Returns:**
+
+        That width, or `None`. The widest alone does not count, since it is compared with itself.
         """
         is_within = np.logical_and.accumulate(self.gaps[::-1] <= positive("tolerance", tolerance))
         return self.widths[-int(is_within.sum())] if is_within.sum() > 1 else None
 
     def width_for(self, tolerance: float) -> float | None:
-        """That width, or else the one that the trend gives, or `None` if the gap is not falling."""
+        """Estimates how wide a network must be for a small gap, also beyond the widths run.
+
+        **Arguments:**
+
+        - `tolerance`: the largest gap that is small enough, such as 0.05.
+
+        **Returns:**
+
+        `converged_from(tolerance)`, if there is such a width. Otherwise the width at which the
+        fitted trend reaches the tolerance, and at least the widest that was run. It is `None` if
+        the gap is not clearly falling.
+        """
         if width := self.converged_from(tolerance):
             return width
         law = _law(self.widths, np.maximum(self.loss_gaps, self.output_gaps))

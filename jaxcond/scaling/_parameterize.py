@@ -48,24 +48,30 @@ def parameterize(
     apply: Apply | None = None,
     batched: bool = False,
 ) -> "Parameterization":
-    """Give your own model and optimizer a limit as they widen: muP, or the kernel limit.
+    """Rescales your model and optimizer at each width, so that they have muP or the kernel limit.
 
-    It finds each parameter's role by tracing the model at two widths. At another width than the
-    base it then rescales the initial arrays, and the optimizer's gradients and updates (Yang and
-    Littwin 2023). What only the model's code can mend raises an `InputError` with the edit.
+    It traces the model at two widths to find which axes of each parameter grow. At `base_width`
+    nothing changes. At any other width it rescales the initial arrays, and the optimizer's
+    gradients and updates (Yang and Littwin 2023).
+
+    Some faults lie in the model's code, where no rescaling reaches them. For those it raises an
+    `InputError` that names the edit.
 
     **Arguments:**
 
     - `make_model`: `make_model(width, key)` returns a model that maps one example to its outputs.
+      The width may change the shapes of its parameters, but not which parameters it has.
     - `example`: one input of the model, such as `x[0]`. With `batched`, a batch.
-    - `base_width`: the width at which nothing changes, and at which you tune.
-    - `limit`: `"feature_learning"` or `"kernel"`.
-    - `trainable`, `apply`, `batched`: as in `ntk.check`. Random weights that are not trained get
-      their initial size too.
+    - `base_width`: the width at which you tune, and at which nothing changes.
+    - `limit`: `"feature_learning"` (muP), the default, or `"kernel"`.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are the
+      model's inexact arrays. Random weights that are not trained are rescaled at the start too.
+    - `apply`: `apply(model, example)`, for a model that needs state or other arguments.
+    - `batched`: whether the model, or `apply`, maps a whole batch. By default it maps one example.
 
     **Returns:**
 
-    A `Parameterization`, with `model(width, key)` and `optimizer(inner, width)`.
+    A `Parameterization`, whose methods `model` and `optimizer` give both at any width.
 
     **Example:**
 
@@ -78,7 +84,7 @@ def parameterize(
     mup = scaling.parameterize(scaling.examples.mlp, x[0], base_width=32)
     model = mup.model(64, jax.random.key(0))
     optimizer = mup.optimizer(optax.adam(1e-2), 64)
-    print(mup.roles["layers[3].weight"])  # readout
+    print(type(model).__name__, model.width_size)  # MLP 64
     ```
     """
     options = TaskOptions(trainable=trainable, apply=apply, batched=batched)
@@ -108,17 +114,21 @@ class _Survey(NamedTuple):
 
 @final
 class Parameterization:
-    """A model and an optimizer for every width. Printing it shows each parameter's exponents.
+    """A model and an optimizer for every width, as `scaling.parameterize` returns them.
+
+    Print it to see each parameter's role, and the powers of the width that rescale it.
+
+    **Attributes:**
+
+    - `base_width`: the width at which the model and the optimizer are unchanged.
+    - `limit`: `"feature_learning"` or `"kernel"`.
+    - `roles`: each parameter's role, by its path. The role is `"input"` if only the parameter's
+      outputs grow with the width, `"readout"` if only its inputs do, `"hidden"` if both do, and
+      `"fixed"` if neither does.
 
     **Arguments:**
 
-    None of yours: `scaling.parameterize` makes it.
-
-    **Returns:**
-
-    An object with `model`, `optimizer`, `base_width`, `limit` and `roles`. A path's role is
-    `"input"` if only its outputs grow, `"readout"` if only its inputs do, `"hidden"` if both do,
-    and `"fixed"` if neither does.
+    - `networks`, `base_width`, `limit`: internal. Call `scaling.parameterize` to make one.
 
     **Example:**
 
@@ -126,7 +136,8 @@ class Parameterization:
     from jaxcond import scaling
 
     x, _ = scaling.examples.regression()
-    print(scaling.parameterize(scaling.examples.mlp, x[0], base_width=32).base_width)  # 32
+    mup = scaling.parameterize(scaling.examples.mlp, x[0], base_width=32)
+    print(mup.roles["layers[1].weight"], mup.roles["layers[3].weight"])  # hidden readout
     ```
     """
 
@@ -146,7 +157,16 @@ class Parameterization:
             )
 
     def model(self, width: int, key: PRNGKeyArray) -> PyTree:
-        """`make_model(width, key)` with its arrays rescaled. This method is a `make_model` too."""
+        """Draws the model at a width. You can pass this method wherever a `make_model` is needed.
+
+        **Arguments:**
+
+        - `width`, `key`: as for your own `make_model`.
+
+        **Returns:**
+
+        What your `make_model` returns, of the same class, with its arrays rescaled.
+        """
         width = count("width", width)
         if width == self.base_width:
             return self._networks.make_model(width, key)
@@ -162,7 +182,18 @@ class Parameterization:
         return as_complex(jax.tree.map_with_path(scaled, as_real(model)))
 
     def optimizer(self, inner: Optimizer, width: int) -> Optimizer:
-        """The optax optimizer `inner`, as tuned at the base width, for the model at `width`."""
+        """Adapts an optimizer that was tuned at the base width to the model at another width.
+
+        **Arguments:**
+
+        - `inner`: the optax optimizer. It must treat each entry of a parameter alone, as SGD, Adam,
+          AdamW and Lion do.
+        - `width`: the width of the model that it will train.
+
+        **Returns:**
+
+        An optax optimizer. At the base width it is `inner` itself.
+        """
         inner, width = checked_optimizer(inner), count("width", width)
         if width == self.base_width:
             return inner

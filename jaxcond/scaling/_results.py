@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import TYPE_CHECKING, final
 
 import numpy as np
@@ -25,18 +26,47 @@ _MOST_ROWS, _MOST_LABELS = 12, 7
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScalingDetails(AbstractDetails):
-    """The `details` of `scaling.check`. An exponent p means a size that goes as width^p.
+    """The `details` of a report from `scaling.check`.
 
-    - `regime`: `"feature_learning"`, `"kernel"`, `"unstable"`, `"frozen"`, `"mixed"`, or `None` if
-      the intervals do not tell. `expect` is the limit that was asked for.
-    - `exponents`: by path, that of each parameter's own first update, (W − W₀)·x over x.
-    - `final_exponents`: the same for its whole change. `gain_exponents`: for W₀·x over x.
-    - `output_exponent`: that of the outputs' change.
-    - `faulty`: the paths to mend, worst first. `mends` says for each what to change.
-    - `updates`, `gains`: the sizes behind `exponents` and `gain_exponents`, by width and seed.
-    - `losses`: by width, seed and step. `diverged` lists the widths at which a run did.
-    - `convergence`: the gaps between the widths. `converged_from` is the narrowest width that
-      stands for the widest within the check's `gap_tolerance`, or `None`.
+    An exponent p means a size that goes as width^p, and is an `Estimate` with its 95% interval. The
+    dicts are keyed by a parameter's path, such as `"layers[1].weight"`.
+
+    **Attributes:**
+
+    - `regime`: how the network behaves as it widens: `"feature_learning"`, `"kernel"`,
+      `"unstable"`, `"frozen"` or `"mixed"`. It is `None` if the runs do not tell.
+    - `expect`: the limit that was asked for.
+    - `widths`: the widths that were run, in rising order.
+    - `exponents`: the exponent of each parameter's own update, (W − W₀)·x over x, at the first step
+      that moves it. A parameter that never moves has none.
+    - `final_exponents`: the same, for the largest own update over all steps.
+    - `gain_exponents`: the exponent of each parameter's gain at the start, W₀·x over x.
+    - `output_exponent`: the exponent of the outputs' change, or `None` if it could not be fitted.
+    - `faulty`: the paths of the parameters at fault, worst first.
+    - `mends`: what to change for each of those, in words. A fault that shows only after the first
+      update has no entry, since another layer may have caused it.
+    - `updates`, `gains`: the sizes behind `exponents` and `gain_exponents`, each of shape
+      (widths, seeds).
+    - `losses`: the loss at the start and after each step, of shape (widths, seeds, steps + 1).
+    - `diverged`: the widths at which some run diverged.
+    - `convergence`: a `Convergence`, with the gaps between each width's runs and the widest runs.
+    - `converged_from`: the narrowest width from which those gaps are within the check's
+      `gap_tolerance`, or `None`.
+
+    **Example:**
+
+    ```python
+    import optax
+    from jaxcond import scaling
+
+    x, y = scaling.examples.regression()
+    report = scaling.check(
+        scaling.examples.mlp, x, y, widths=[32, 64, 256], optimizer=optax.adam(1e-3)
+    )
+    details = report.details
+    print(round(details.exponents["layers[1].weight"].value))  # 1
+    print("layers[1].weight" in details.faulty, details.losses.shape)  # True (3, 6, 5)
+    ```
     """
 
     regime: Regime | None
@@ -64,7 +94,7 @@ class ScalingDetails(AbstractDetails):
             (
                 path,
                 *(_shown(each.get(path)) for each in (self.exponents, self.gain_exponents)),
-                self.mends.get(path, ""),
+                _in_short(self.mends.get(path, "")),
             )
             for path in paths[:_MOST_ROWS]
         ]
@@ -75,10 +105,12 @@ class ScalingDetails(AbstractDetails):
         )
         return [
             Table.of(
-                "Exponents in the width", ("parameter", "own update", "initial gain", "mend"), rows
+                "Exponents p in size ∝ width^p, with 95% intervals",
+                ("parameter", "own update", "initial gain", "mend"),
+                rows,
             ),
             Table.of(
-                "Gaps from the widest runs",
+                "Gaps from the widest runs, as shares of their movement",
                 ("width", "last loss", "loss curve", "outputs"),
                 zip(self.widths, np.median(self.losses[..., -1], axis=1), *gaps, strict=True),
             ),
@@ -112,7 +144,7 @@ class ScalingDetails(AbstractDetails):
     ) -> None:
         law = PowerLaw.fit(np.repeat(self.widths, sizes.shape[1]), sizes.ravel())
         if law is not None:
-            label = name and f"{as_label(name)}: {law.exponent.value:+.2f}"
+            label = name and f"{as_label(name)}: {law.exponent.value:+z.2f}"
             axes.plot(self.widths, [typical(row) for row in sizes], "o", markersize=4, **style)  # pyright: ignore[reportArgumentType]
             fitted = [np.exp(law.log_at(width).value) for width in self.widths]
             axes.plot(self.widths, fitted, linewidth=1.2, label=label, **style)  # pyright: ignore[reportArgumentType]
@@ -128,9 +160,16 @@ class ScalingDetails(AbstractDetails):
             )
 
 
+def _in_short(mends: str) -> str:
+    """So that a parameter with two mends fits one line."""
+    mends = re.sub(r"divide the (.+?) by ", r"\1 ÷ ", mends)
+    mends = re.sub(r"multiply the (.+?) by ", r"\1 × ", mends)
+    return mends.replace("the square root of the ", "√").replace("the ", "")
+
+
 def _shown(exponent: Estimate | None) -> str | None:
     return (
         None
         if exponent is None
-        else f"{exponent.value:+.2f} ± {exponent.high - exponent.value:.2f}"
+        else f"{exponent.value:+z.2f} ± {exponent.high - exponent.value:.2f}"
     )

@@ -59,38 +59,47 @@ def transfer(
     distributed: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Is the learning rate that is best for a narrow network also best for a wide one?
+    """Says whether the learning rate that is best for a narrow network is best for a wide one too.
 
-    It trains at every width, seed and rate, finds the valley of the final loss against the rate,
-    and fits best rate ∝ width^p. Under feature learning (muP; Yang and Hu 2021) p is near 0.
+    It trains at every width, seed and rate. Plotted against the rate, each width's final loss forms
+    a valley. It fits best rate ∝ width^p to the centres of those valleys. Under feature learning
+    (muP; Yang and Hu 2021), p is near 0.
 
     **Arguments:**
 
     - `make_model`: `make_model(width, key)` returns a model that maps one example to its outputs.
-    - `x`, `y`: the examples and their targets.
+      The width may change the shapes of its parameters, but not which parameters it has.
+    - `x`, `y`: the examples and their targets, along the leading axis. `x` may be a tuple or dict
+      of arrays.
     - `widths`: at least three, over a range of eightfold or more if you can.
-    - `rates`: at least three, a factor of 2 to 4 apart, from clearly too small to too large.
+    - `rates`: at least three learning rates, a factor of 2 to 4 apart. They should reach from
+      clearly too small to clearly too large.
     - `optimizer`: `optimizer(rate, width)` returns an optax optimizer. The rate is a traced
       scalar, so that a width compiles once. If the function fails on that, it gets a float.
     - `steps`: how many updates each run takes.
-    - `loss`: `loss(f, y)` on a batch of outputs; by default ½·Σ(f − y)².
-    - `seeds`: how many networks are drawn at each width. Each trains at every rate.
-    - `batch_size`: the examples in a step; by default all.
-    - `x_test`, `y_test`: if given, rates are judged by the loss on these.
-    - `key`: for the networks and the batches.
-    - `tolerance`: how far p may be from 0. Over eightfold widths, ⅓ is a factor of 2.
-    - `level`: the rate at which the interval of p may miss it.
-    - `trainable`, `apply`, `batched`: as in `ntk.check`.
-    - `directory`: stores each network's losses. A later call goes on from them, also with more
-      widths, seeds or rates.
-    - `distributed`: every process of `jax.distributed` makes this call, and takes a share.
+    - `loss`: `loss(f, y)`, a scalar function of a batch of outputs. By default ½·Σ(f − y)².
+    - `seeds`: how many networks are drawn at each width. By default 3. Each trains at every rate.
+    - `batch_size`: the examples in a step. By default all.
+    - `x_test`, `y_test`: held-out data. If you give them, rates are judged by the loss on them.
+    - `key`: the key for the networks and the batches. By default a fixed one.
+    - `tolerance`: how far p may be from 0. The default, ⅓, lets the best rate move by a factor of 2
+      over eightfold widths.
+    - `level`: how often the interval of p may miss the true exponent. By default 5%.
+    - `trainable`: an equinox filter spec that selects the parameters. By default they are the
+      model's inexact arrays.
+    - `apply`: `apply(model, example)`, for a model that needs state or other arguments.
+    - `batched`: whether the model, or `apply`, maps a whole batch. By default it maps one example.
+    - `directory`: a folder in which to store each network's losses. A later call goes on from them,
+      also with more widths, seeds or rates. By default nothing is stored.
+    - `distributed`: whether every process of `jax.distributed` makes this call, and takes a share
+      of the runs. By default one process runs all.
     - `progress`: called as `progress(done, total)`.
 
     **Returns:**
 
-    A `Report` that holds if the whole interval of p is within the tolerance, and p itself within
-    0.6 of it. It is undecided if a best rate is at an edge of the grid, unless the drift is beyond
-    doubt even so. Its `error` is the size of p, and its `details` are `TransferDetails`.
+    A `Report` with `TransferDetails`. Its `error` is the size of p. To hold, the whole interval of
+    p must be within the tolerance, and p itself within 0.6 times the tolerance. A best rate at an
+    edge of `rates` leaves it undecided, unless the drift is beyond doubt even so.
 
     **Example:**
 

@@ -16,17 +16,42 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class TransferDetails(AbstractDetails):
-    """The `details` of `scaling.transfer`. Widths and rates are in rising order.
+    """The `details` of a report from `scaling.transfer`.
 
+    **Attributes:**
+
+    - `widths`, `rates`: the widths and the learning rates that were run, in rising order.
     - `best_rates`: for each width, the rate with the lowest typical loss. It is NaN if some run
       diverged at every rate.
-    - `exponent`: p in best rate ∝ width^p, fitted to the centres of the valleys of the loss. It is
-      `None` unless every width has a clear minimum inside the grid.
-    - `loss_given_up`: at the widest width, the typical loss at the narrowest's best rate minus
-      that at its own. It is `None` if either has no best rate.
-    - `losses`: after training, by width, seed and rate. A run that diverged has an infinite loss.
-    - `typical_losses`: their geometric means over the seeds, or plain means if a loss is negative.
-    - `initial_losses`: before training, by width and seed.
+    - `exponent`: p in best rate ∝ width^p, as an `Estimate`. It is fitted to the centres of the
+      valleys of the loss, and is `None` unless every width has a clear minimum inside the grid.
+    - `loss_given_up`: what tuning at the narrowest width costs at the widest. It is the typical
+      loss there at the narrowest's best rate, minus that at its own best rate. It is `None` if
+      either width has no best rate.
+    - `losses`: the losses after training, of shape (widths, seeds, rates). A run that diverged has
+      an infinite loss.
+    - `typical_losses`: their geometric means over the seeds, of shape (widths, rates). If a loss is
+      negative, they are plain means.
+    - `initial_losses`: the losses before training, of shape (widths, seeds).
+
+    **Example:**
+
+    ```python
+    import equinox as eqx
+    import optax
+    from jaxcond import scaling
+
+    report = scaling.transfer(
+        lambda width, key: eqx.nn.MLP(8, 1, width, 1, key=key),
+        *scaling.examples.regression(),
+        widths=[16, 64, 256],
+        rates=[2.0**-power for power in range(4, 13)],
+        optimizer=lambda rate, width: optax.sgd(rate),
+        steps=10,
+    )
+    narrow, _, wide = report.details.best_rates
+    print(narrow > wide, report.details.losses.shape)  # True (3, 3, 9)
+    ```
     """
 
     widths: tuple[int, ...]
@@ -44,8 +69,8 @@ class TransferDetails(AbstractDetails):
             "width": self.widths,
             "best rate": [None if np.isnan(rate) else rate for rate in self.best_rates],
             "its loss": typical.min(axis=1),
-            "loss at the narrowest's": typical[:, typical[0].argmin()],
-            "diverges from": [
+            "loss at the narrowest's rate": typical[:, typical[0].argmin()],
+            "diverges from rate": [
                 self.rates[row.argmax()] if row.any() else None for row in has_diverged
             ],
         }

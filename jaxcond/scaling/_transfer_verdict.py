@@ -20,7 +20,10 @@ _MOST_GIVEN_UP, _MOST_NOISE = 0.25, 0.25
 _CENTRE_SHARE, _DESCENT_SHARE = 0.6, 0.5
 # Shares of a valley whose centre is followed. The first is steady, and the second is the minimum.
 _BOTTOM, _TIP = 0.5, 0.1
-_MEND = "`scaling.check` names the layers at fault, and `scaling.parameterize` mends them."
+_MEND = (
+    "A rate that you tune at one width is wrong at another. `scaling.check` names the layers at "
+    "fault, and `scaling.parameterize` mends them."
+)
 
 
 class Finding(NamedTuple):
@@ -46,7 +49,8 @@ def judge(valleys: Valleys, tolerance: float) -> Finding:
     verdict, reason = _verdict(valleys, exponent, obstacle, tolerance)
     drift = max(abs(exponent.value) if exponent else 0, abs(valleys.least_drift))
     error = drift if exponent or verdict == "breaks" else None
-    conditions = {"rate_stays": Condition.of_verdict(verdict, error, tolerance, reason)}
+    message = _MEND if verdict == "breaks" else reason
+    conditions = {"rate_stays": Condition.of_verdict(verdict, error, tolerance, message)}
     if verdict == "breaks":
         # The grid was fine enough to show this drift.
         obstacles.pop("fine_grid", None)
@@ -60,12 +64,12 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     trend = f"as width^p with p = {exponent:+.2f}" if exponent else ""
     if exponent and _has_drifted(valleys, exponent, tolerance):
-        return "breaks", f"The best rate {_direction(exponent.value)} {trend}. {_MEND}"
+        return "breaks", f"The best rate {_direction(exponent.value)} {trend}."
     if abs(valleys.least_drift) > tolerance:
         factor = math.exp(abs(valleys.least_drift) * valleys.log_range)
         return "breaks", (
             f"From width {valleys.widths[0]} on, the best rate {_direction(valleys.least_drift)} "
-            f"by a factor of at least {factor:.3g}. {_MEND}"
+            f"by a factor of at least {factor:.3g}."
         )
     if obstacle or exponent is None:
         return "undecided", obstacle or ""

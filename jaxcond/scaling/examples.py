@@ -16,16 +16,16 @@ FEATURES, VOCABULARY, TOKENS, HEAD_SIZE = 8, 16, 6, 16
 def regression(
     examples: int = 32, seed: int = 0
 ) -> tuple[Float[np.ndarray, "examples 8"], Float[np.ndarray, "examples 1"]]:
-    """Normal inputs with eight features, and a smooth function of them.
+    """Makes a small regression problem: eight normal features, and a smooth function of them.
 
     **Arguments:**
 
-    - `examples`: how many.
-    - `seed`: for the inputs.
+    - `examples`: how many examples to make. By default 32.
+    - `seed`: the seed of the inputs. By default 0.
 
     **Returns:**
 
-    The inputs and the targets, which suit `mlp`.
+    The inputs, of shape (examples, 8), and the targets, of shape (examples, 1). They suit `mlp`.
 
     **Example:**
 
@@ -41,16 +41,16 @@ def regression(
 
 
 def mlp(width: int, key: PRNGKeyArray) -> eqx.nn.MLP:
-    """Equinox's own MLP, with eight inputs, three hidden layers and one output.
+    """Draws equinox's own MLP, with eight inputs, three hidden layers and one output.
 
     **Arguments:**
 
     - `width`: the units of each hidden layer.
-    - `key`: for the weights.
+    - `key`: the key for the weights.
 
     **Returns:**
 
-    The model.
+    An `eqx.nn.MLP`. This function is a `make_model` for `check`, `parameterize` and `transfer`.
 
     **Example:**
 
@@ -67,16 +67,19 @@ def mlp(width: int, key: PRNGKeyArray) -> eqx.nn.MLP:
 def sequences(
     examples: int = 32, seed: int = 0
 ) -> tuple[Int[np.ndarray, "examples 6"], Int[np.ndarray, " examples"]]:
-    """Six random tokens out of 16, and as the label the largest of the first three.
+    """Makes a small classification problem on sequences of tokens.
+
+    Each example is six random tokens from 0 to 15. Its label is the largest of the first three.
 
     **Arguments:**
 
-    - `examples`: how many.
-    - `seed`: for the tokens.
+    - `examples`: how many sequences to make. By default 32.
+    - `seed`: the seed of the tokens. By default 0.
 
     **Returns:**
 
-    The tokens and the labels, which suit `Transformer` under cross-entropy.
+    The tokens, of shape (examples, 6), and the labels, of shape (examples,). They suit
+    `Transformer` under cross-entropy.
 
     **Example:**
 
@@ -114,17 +117,15 @@ class _Block(eqx.Module):
 
 @final
 class Transformer(eqx.Module):
-    """A transformer of equinox's own layers, with heads of size 16, from six tokens to 16 logits.
+    """A small transformer of equinox's own layers, which maps six tokens to 16 logits.
+
+    Its heads have size 16, so a wider one has more heads. The class itself is a `make_model`.
 
     **Arguments:**
 
-    - `width`: a multiple of 16.
-    - `key`: for the weights.
-    - `blocks`: how many blocks of attention and an MLP it has.
-
-    **Returns:**
-
-    The model. The class itself is a `make_model`.
+    - `width`: the size of each token's vector, a multiple of 16.
+    - `key`: the key for the weights.
+    - `blocks`: how many blocks of attention and an MLP it has. By default 1.
 
     **Example:**
 
