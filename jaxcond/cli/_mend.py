@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import scaling
 from .._errors import InputError
-from ..report import Collection, Report, Table
+from ..report import Collection, Report, Table, printable
 from ._training import FixedOptimizer
 
 _BEFORE, _AFTER = "As given", "After scaling.parameterize"
@@ -29,11 +29,12 @@ class Subject(NamedTuple):
 
 
 def mend(
-    subject: Subject, before: Report, check: Callable[[Any, Any], Report]
+    subject: Subject, before: Report, check: Callable[[Any, Any], Report], *, verbose: bool
 ) -> tuple[Collection, str]:
     """The reports and their text. `check` takes a `make_model` and an optimizer."""
     if before.verdict == "holds":
-        return _unmended(before, "It has the expected limit already, so there is nothing to mend.")
+        why = "It has the expected limit already, so there is nothing to mend."
+        return _unmended(before, why, verbose)
     base_width = min(subject.widths)
     try:
         scaled = scaling.parameterize(
@@ -41,27 +42,30 @@ def mend(
         )
         after = check(scaled.model, functools.partial(scaled.optimizer, subject.optimizer.build()))
     except InputError as error:
-        return _unmended(before, f"--fix cannot mend this model. {error}")
+        return _unmended(before, f"--fix cannot mend this model. {error}", verbose)
 
     after = after.with_notes([f"At width {base_width}, the model and optimizer are unchanged."])
     advice = {
-        "holds": f"Tune at width {base_width}, where nothing changes. Then set `width`, and train "
-        "`model` with `optimizer`.",
-        "breaks": "These lines are not enough: the second report says what is still wrong.",
-        "undecided": "These lines were not shown to be enough: the second report says why.",
+        "holds": f"Tune at width {base_width}, where the lines below change nothing. Then set "
+        "`width`, and train `model` with `optimizer`.",
+        "breaks": "The lines below are not enough: the second report says what is still wrong.",
+        "undecided": "The lines below were not shown to be enough: the second report says why.",
     }[after.verdict]
+    if verbose:
+        blocks = [_collection({_BEFORE: before, _AFTER: after}).text(verbose=True), _wrap(advice)]
+    else:
+        blocks = [*_in_brief(before, after), _wrap(f"{advice} For both reports whole: --verbose.")]
     lines = _lines(subject)
     # The table is for the page and the JSON. In text its indent would break the pasted code.
     table = Table.of(_PASTE, (), [(line,) for line in lines])
     saved = dataclasses.replace(after, tables=(*after.tables, table))
-    text = _text({_BEFORE: before, _AFTER: after}, advice)
-    return _collection({_BEFORE: before, _AFTER: saved}), "\n".join(
-        [text, "", f"# {_PASTE}", *lines]
-    )
+    text = "\n\n".join([*blocks, "\n".join([f"# {_PASTE}", *lines])])
+    return _collection({_BEFORE: before, _AFTER: saved}), text
 
 
-def _unmended(before: Report, why: str) -> tuple[Collection, str]:
-    return _collection({_BEFORE: before.with_notes([why])}), _text({_BEFORE: before}, why)
+def _unmended(before: Report, why: str, verbose: bool) -> tuple[Collection, str]:
+    text = f"{before.text(verbose=verbose)}\n\n{_wrap(why)}"
+    return _collection({_BEFORE: before.with_notes([why])}), text
 
 
 def _collection(reports: dict[str, Report]) -> Collection:
@@ -78,10 +82,32 @@ def _collection(reports: dict[str, Report]) -> Collection:
     return Collection(Table.of("Summary", header, rows), reports)
 
 
-def _text(reports: dict[str, Report], closing: str) -> str:
-    blocks = [f"== {title} ==\n{report}" for title, report in reports.items()]
-    paragraph = textwrap.fill(closing, 100, break_on_hyphens=False, break_long_words=False)
-    return "\n\n".join([*blocks, str(_collection(reports)), paragraph])
+def _in_brief(before: Report, after: Report) -> list[str]:
+    """Both verdicts with their first causes, and the notes on what was checked."""
+    # The claim ends a report's lead, and is the same in both.
+    second, _, _ = _lead(after, causes=1).partition("\nClaim:")
+    notes = [_wrap(printable(note), "  - ") for note in before.notes]
+    return [
+        f"== {_BEFORE} ==\n{_lead(before, causes=2)}",
+        f"== {_AFTER} ==\n{second}",
+        "\n".join(["Notes", *notes]),
+    ]
+
+
+def _lead(report: Report, causes: int) -> str:
+    """The first paragraph of the report's text."""
+    return dataclasses.replace(report, failed=report.failed[:causes]).text().partition("\n\n")[0]
+
+
+def _wrap(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def _lines(subject: Subject) -> list[str]:

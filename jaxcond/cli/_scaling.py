@@ -19,21 +19,31 @@ def scaling(
     optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam, adamw or lion.")] = "adam",
     learning_rate: Annotated[
         float | None,
-        typer.Option(help="The same at every width. [default: one that suits a narrow network]"),
+        typer.Option(
+            help="The learning rate, at every width. [default: one that suits a narrow network]"
+        ),
     ] = None,
     expect: Annotated[
-        str, typer.Option(help="The limit that you want: feature-learning (muP) or kernel.")
+        str,
+        typer.Option(
+            help="How a wide network should train: feature-learning (muP), where every layer "
+            "keeps learning, or kernel, where the hidden layers freeze."
+        ),
     ] = "feature-learning",
     fix: Annotated[
         bool | None,
         typer.Option(
             "--fix/--no-fix",
-            help="Rescale for that limit, check again, and print the lines to paste. "
+            help="Rescale the model and the optimizer for --expect, check again, and print the "
+            "lines to paste. "
             "[default: only without FILE and --model]",
         ),
     ] = None,
     widths: Annotated[
-        str, typer.Option(help="At least three, with commas. --fix leaves the narrowest as it is.")
+        str,
+        typer.Option(
+            help="At least three widths, with commas. --fix leaves the narrowest as it is."
+        ),
     ] = "64,128,256,512",
     seeds: Annotated[int, typer.Option(min=1, help="Runs at each width.")] = 6,
     steps: Annotated[int, typer.Option(min=2, max=200, help="Steps per run.")] = 4,
@@ -51,7 +61,10 @@ def scaling(
     out: options.Out = None,
     strict: options.Strict = False,
 ) -> "options.Result | None":
-    """Which limit does a network have as it widens, and which layer is scaled wrongly?
+    """Will a wide network train as a narrow one does, and if not, which layer is scaled wrongly?
+
+    It takes a few steps at each width, and measures how each layer's update grows with the width.
+    Without a FILE, it checks a stock MLP on built-in data, and mends it.
 
     With --fix, the JSON is a list of the reports before and after, and --strict follows the last.
     """
@@ -112,7 +125,8 @@ def scaling(
     if not fix:
         return before
     subject = Subject(make_model, definition, x[0], fixed, listed, limit)
-    reports, text = mend(subject, before, functools.partial(check, "Checking the mend"))
+    check_again = functools.partial(check, "Checking the mend")
+    reports, text = mend(subject, before, check_again, verbose=verbose)
     publish(reports, text, as_json=as_json, out=out)
     *_, last = reports.reports.values()
     if strict and last.verdict != "holds":

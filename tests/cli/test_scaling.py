@@ -104,6 +104,17 @@ def test_fix_shows_both_verdicts_and_its_lines_run(command):
     np.testing.assert_allclose(steps, [1e-3, 1e-3 / 8, 1e-3 / 8], rtol=1e-4)
 
 
+def test_fix_fits_one_screen_unless_it_is_verbose(command):
+    line = f"scaling --model my_models.py:make_model {QUICK} --fix"
+    brief, whole = command(line).out, command(f"{line} --verbose").out
+    assert len(brief.splitlines()) <= 36
+    for part in ("Cause:", "initial_sizes", "own_updates", "scaling: HOLDS", "Standardised"):
+        assert part in brief
+    for title in ("Exponents p", "Gaps from the widest runs", "\nConditions\n"):
+        assert (brief.count(title), whole.count(title)) == (0, 2)
+    assert whole.endswith(brief[brief.index("# Lines to paste") :])
+
+
 def test_without_fix_there_is_one_report_and_strict_follows_it(command):
     outcome = command(f"scaling --model my_models.py:make_model {QUICK} --json --strict")
     assert outcome.status == 1
