@@ -85,7 +85,12 @@ class MonitorDetails(AbstractDetails):
         layers = sorted(self.layer_changes.items(), key=lambda layer: -layer[1].max())
         changes = {"whole kernel": self.kernel_changes, **dict(layers[:_PLOTTED_LAYERS])}
         panels: list[Panel] = [
-            over_time("Gap to the linearisation", {"gap": self.gaps}, limit=self.tolerance),
+            over_time(
+                "Gap to the linearisation",
+                {"gap": self.gaps},
+                limit=self.tolerance,
+                limit_name="tolerance",
+            ),
             over_time("Change of the kernel, ‖Θ − Θ₀‖/‖Θ₀‖", changes),
             over_time("Sharpness, λmax", {"λmax": self.sharpness}),
         ]
@@ -212,7 +217,7 @@ def monitor_report(
         topic="ntk",
         compared="the recorded checkpoints against their own linearisation",
         claim=f"At each of {len(steps)} recorded steps, the outputs on {len(f0)} examples are "
-        f"those of the first model's linearisation, to within {100 * tolerance:.3g}% of their "
+        f"those of the initial model's linearisation, to within {100 * tolerance:.3g}% of their "
         "largest movement.",
         verdict=verdict,
         reason=reason,

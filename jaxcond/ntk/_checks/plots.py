@@ -97,13 +97,14 @@ def over_time(
     lines: dict[str, np.ndarray],
     axes: "Axes",
     limit: float | None = None,
+    limit_name: str = "limit",
 ) -> None:
     """The ten largest of `lines`."""
     shown = {name: np.where(np.abs(line) < 1e100, line, np.nan) for name, line in lines.items()}
     for name in sorted(shown, key=lambda name: -np.nan_to_num(shown[name]).max())[:10]:
         axes.plot(steps, shown[name], ".-", label=as_label(name))
     if limit is not None:
-        axes.axhline(limit, color="tab:red", linestyle=":", label="limit")
+        axes.axhline(limit, color="tab:red", linestyle=":", label=limit_name)
     axes.update_datalim([(steps[0], 0)])
     axes.autoscale_view()
     axes.set(title=title, xlabel="step", ylim=(0, None))
