@@ -3,31 +3,49 @@ from typing import Annotated, Any
 
 import typer
 
+from .._errors import InputError
 from .._output import write_whole
 from . import _options as options
 from ._show import progress_bar, say
 
 
 def boltzmann(
-    file: Annotated[Path | None, typer.Argument(help="A table of 0/1 rows.")] = None,
-    hidden: Annotated[int, typer.Option(min=0, help="Hidden units.")] = 0,
-    restricted: Annotated[bool, typer.Option("--restricted", help="Fit an RBM.")] = False,
-    method: Annotated[
-        str | None, typer.Option(help="exact, em, cd or pcd. [default: exact if quick, else pcd]")
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A table of 0 and 1, with a column for each unit. [default: bars and stripes]"
+        ),
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="[default: by method]")] = None,
+    hidden: Annotated[int, typer.Option(min=0, help="The number of hidden units.")] = 0,
+    restricted: Annotated[
+        bool, typer.Option("--restricted", help="Fit an RBM: join only visible to hidden units.")
+    ] = False,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="How to fit. exact and em sum over all states, and cd and pcd sample them. "
+            "[default: exact up to 24 units, else pcd]"
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="The steps of the fit. [default: by method]")
+    ] = None,
     penalty: Annotated[float, typer.Option(help="An L2 penalty on the weights, such as 1.")] = 0,
     couplings: Annotated[Path | None, typer.Option(help="Save the fitted machine as .csv.")] = None,
     spins: Annotated[bool, typer.Option("--spins", help="The file holds −1 and 1.")] = False,
     threshold: Annotated[float | None, typer.Option(help="Read values above this as 1.")] = None,
-    weights: Annotated[str | None, typer.Option(help="The column of the rows' counts.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="The column that says how often each row was seen.")
+    ] = None,
     ignore: options.Ignore = None,
     decimal: options.Decimal = None,
     header: options.Header = None,
-    tolerance: Annotated[float, typer.Option(help="The largest scaled gap in moments.")] = 0.01,
+    tolerance: Annotated[
+        float, typer.Option(help="The largest scaled gap in the moments that still holds.")
+    ] = 0.01,
     seed: options.Seed = 0,
 ) -> options.Result:
-    """Fit a Boltzmann machine, and check that it is the projection of the data."""
+    """Fit a Boltzmann machine, and check that its moments match the data's."""
     import jax
     import pandas
 
@@ -37,6 +55,8 @@ def boltzmann(
     from ..files._couplings import couplings_csv
 
     count("--hidden", hidden, least=0, most=100_000 if restricted else 2_000)
+    if restricted and not hidden:
+        raise InputError("--restricted needs hidden units. Add --hidden, as in --hidden 8.")
     positive("--penalty", penalty, or_zero=True)
     if couplings is not None:
         count("--hidden, with --couplings,", hidden, least=0, most=2_000)

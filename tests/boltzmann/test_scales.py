@@ -54,7 +54,7 @@ def test_a_machine_that_never_fires_breaks(exact):
     silent = BoltzmannMachine(np.zeros((4, 4)), np.full(4, -40.0))
     data = pd.DataFrame(ROWS[[0, -1]], columns=[*"abcd"])
     report = boltzmann.check(silent, data, weights=[995, 5], exact=exact)
-    assert report.verdict == "breaks" and "chance 0.005 when clamped" in report.reason
+    assert report.verdict == "breaks" and "chance 0.005 in the data" in report.reason
 
 
 def test_hidden_units_do_not_hide_a_rare_pair():

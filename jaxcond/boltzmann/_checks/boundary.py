@@ -45,7 +45,8 @@ def finite_optimum(
     is_inside = _is_interior(model, data.rows)
     message = {
         True: "The data's moments lie inside the attainable set, so a finite optimum exists.",
-        False: f"The data's moments lie on the boundary of the attainable set, {_REMEDY}",
+        False: "The data's moments lie on the boundary of what a machine can reach: it must give "
+        f"some states a chance of 0, {_REMEDY}",
         None: "The linear program did not finish.",
     }[is_inside]
     return Condition(is_inside, None, None, "necessary", message)

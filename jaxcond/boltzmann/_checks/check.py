@@ -51,32 +51,42 @@ def check(
     chains: int = 512,
     sweeps: int | None = None,
 ) -> Report:
-    """Is `model` the projection of the data: do its clamped and free moments match?
+    """Says whether a machine has finished learning: do its moments match the data's?
 
-    The moments give the chance that each unit is on, and that each edge's two units have each of
-    their four joint values. Every such event is judged on its own scale.
+    The moments give the chance that each unit is on, and that an edge's two units have each of
+    their four joint values. Each such chance is compared between the data (*clamped*) and the model
+    (*free*). The gap is scaled so that a rare event must match more closely than a common one.
 
     **Arguments:**
 
     - `model`: a `BoltzmannMachine` or an `RBM`.
-    - `data`, `weights`: rows of 0 and 1, and optionally the count or the probability of each.
-    - `penalty`: the L2 penalty of `fit`. The check then tests the penalised optimum, at which each
-      edge's clamped moment exceeds its free one by `penalty` times its weight, over the rows.
-    - `tolerance`: the largest gap in an even chance. A rarer event must match more closely.
-    - `exact`: whether to sum the moments exactly. By default, where that is quick.
-    - `chains`, `sweeps`: otherwise the Gibbs chains, each with `sweeps` of burn-in and as many
-      measured. By default 500, and the measuring goes on while the verdict is open.
-    - `key`, `level`: the chains' random key, and the rate of false verdicts that they may cause.
+    - `data`: rows of 0 and 1, of shape (rows, visible units).
+    - `key`: the chains' random key. By default a fixed one.
+    - `weights`: the count or the probability of each row, of shape (rows,). By default each row
+      counts once.
+    - `penalty`: the L2 penalty that `fit` was given, 0 by default. The check then tests for the
+      penalised optimum.
+    - `tolerance`: the largest scaled gap that still holds, 0.01 by default. For a chance near ½,
+      the scaled gap is the plain difference.
+    - `level`: how often sampling may cause a wrong verdict, 0.01 by default.
+    - `exact`: whether to sum the model's moments exactly, or to sample them. By default they are
+      summed up to 32 units, or for an RBM of like cost.
+    - `chains`: the number of Gibbs chains, where the moments are sampled. By default 512.
+    - `sweeps`: each chain discards this many sweeps, and then measures as many. By default 500, and
+      the measuring goes on while the verdict is open.
 
     **Returns:** a `Report` with `CheckDetails`. Its `error` is the largest scaled gap.
 
+    **Example:**
+
     ```python
-    import jax
     from jaxcond import boltzmann
 
-    data = boltzmann.examples.parity(3)
-    start = boltzmann.BoltzmannMachine.random(3, key=jax.random.key(0))
-    boltzmann.check(boltzmann.fit(start, data), data).assert_holds()
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
+    print(boltzmann.check(pair, rows, weights=counts).verdict)  # breaks
+    model = boltzmann.fit(pair, rows, weights=counts)
+    print(boltzmann.check(model, rows, weights=counts).verdict)  # holds
     ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
@@ -159,7 +169,8 @@ def check(
         tolerance,
         "The samples do not settle it.",
         holds=f"The {'penalised ' * bool(penalty)}likelihood's gradient is close to zero.",
-        fails=f"The moments differ most at {where}. Train further, or fit exactly.",
+        fails=f"The moments differ most at {where}. Fit with more `steps`, or with the "
+        "exact `method`.",
     )
     return Report.of(
         topic="boltzmann",
@@ -187,13 +198,18 @@ def _claim(model: AbstractMachine, penalty: float, tolerance: float) -> str:
     if penalty:
         return (
             f"The model is {'a stationary point' if model.hidden else 'the optimum'} of the "
-            f"likelihood with an L2 penalty of {penalty:g}: clamped and free moments differ by "
+            f"likelihood with an L2 penalty of {penalty:g}: its moments differ from the data's by "
             f"the penalty's gradient, {within}"
         )
     meaning = (
-        "a stationary point of the likelihood" if model.hidden else "the projection of the data"
+        "a stationary point of the likelihood"
+        if model.hidden
+        else "the best fit that its edges allow"
     )
-    return f"The model is {meaning}: clamped and free moments match {within}"
+    return (
+        f"The model is {meaning}: its moments (how often each unit and each joined pair is on) "
+        f"match the data's {within}"
+    )
 
 
 def _chain_counts(
@@ -277,7 +293,7 @@ def _mixing(stuck: float | None) -> Condition:
         _MOST_STUCK,
         holds="Chains from the data, from fixed starts and from the heaviest modes found agree.",
         fails="Chains stay near where they started, so their averages are not the model's moments. "
-        "Raise `sweeps`, use `exact=True`, or sample with `betas`.",
+        "Call `boltzmann.check` with more `sweeps`, or with `exact=True` if the model is small.",
     )
 
 

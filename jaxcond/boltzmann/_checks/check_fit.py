@@ -39,28 +39,37 @@ def check_fit(
     tolerance: float = 0.01,
     progress: Progress | None = None,
 ) -> Report:
-    """`fit` from `model`, and then `check`. The fitted machine is `details.model`.
+    """Fits a machine and checks the result, as `jaxcond boltzmann` does.
 
-    Up to 24 units, or an RBM of like cost, `method` is `"exact"` by default, and `details.history`
-    has the KL along the way. Beyond, it is `"pcd"`. Unless `steps` is given, a `"pcd"` fit with
-    hidden units that does not hold goes on for a second, longer round. One without them goes on
-    until its moments agree.
+    A `"pcd"` fit with hidden units that does not hold gets a second round, of 12,000 steps with two
+    sweeps each. That is left out if `steps` is given, or if the model is very large.
 
     **Arguments:**
 
-    - `model`, `data`, `method`, `weights`, `steps`: as in `fit`.
-    - `penalty`: the L2 penalty, of both the fit and the check.
-    - `key`, `tolerance`: as in `check`.
+    - `model`: the `BoltzmannMachine` or `RBM` to start from.
+    - `data`: rows of 0 and 1, of shape (rows, visible units).
+    - `method`: as in `fit`. By default `"exact"` up to 24 units, or for an RBM of like cost, and
+      `"pcd"` beyond.
+    - `weights`: the count or the probability of each row, of shape (rows,). By default each row
+      counts once.
+    - `penalty`: the L2 penalty of both the fit and the check, 0 by default.
+    - `steps`: as in `fit`.
+    - `key`: the random key of both. By default a fixed one.
+    - `tolerance`: the largest scaled gap that still holds, 0.01 by default.
     - `progress`: called with the steps done, and the most that there may be.
 
-    **Returns:** a `Report` with `CheckDetails`.
+    **Returns:** a `Report` with `CheckDetails`. The fitted machine is `details.model`.
+
+    **Example:**
 
     ```python
     import jax
     from jaxcond import boltzmann
 
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
     start = boltzmann.BoltzmannMachine.random(2, key=jax.random.key(0))
-    boltzmann.check_fit(start, [[0, 0], [0, 1], [1, 0]], penalty=1).assert_holds()
+    report = boltzmann.check_fit(start, rows, weights=counts)
+    print(report.verdict, f"{report.details.model.weights[0, 1]:.2f}")  # holds 2.77
     ```
     """
     is_quick = effort(checked_machine(model)) <= _REPEATABLE_EFFORT

@@ -90,5 +90,5 @@ def describe_event(
         subject, clamped, free = f"{subject} not", 1 - clamped, 1 - free
     return where, (
         f"{subject} {' and '.join(map(str, values.values()))} with chance {round(clamped, 14):.3g} "
-        f"when clamped to the data, and {round(free, 14):.3g} when free"
+        f"in the data (clamped), and {round(free, 14):.3g} in the model (free)"
     )

@@ -17,14 +17,40 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """The two phases' statistics, in the order of `model.to_vector()`, and the model's parameters.
+    """What `check` and `check_fit` measured, as `report.details`.
 
-    `standard_errors` of their difference are `None` where it is exact. `kl` is KL(q‖p) in nats.
-    `pythagorean_residual` is KL(q‖u) − KL(q‖p) − KL(p‖u) for the uniform u, which is 0 at the
-    projection. `history` has the KL by step of training, where that was recorded. `names` has a
-    frame's column names, and for other units their number from 0. `penalty` is the L2 penalty that
-    was checked. `population` compares pairs, triplets and the number of active units, and is
-    computed when it is first used or drawn.
+    **Attributes:**
+
+    - `clamped`, `free`: the moments in the data and in the model, in the order of
+      `model.to_vector()`. In `clamped`, hidden units follow the model given each row.
+    - `standard_errors`: those of `clamped - free`, or `None` if both are exact.
+    - `where`: the unit or the edge with the largest scaled gap, in words.
+    - `names`: each unit's name. That is its column's name if the data are a frame, and otherwise
+      its number from 0.
+    - `kl`, `log_likelihood`: KL(q‖p) from the data q to the model p, and the mean log p of a row.
+      Both are in nats, and are `None` if any moments were sampled.
+    - `pythagorean_residual`: KL(q‖u) − KL(q‖p) − KL(p‖u) for the uniform distribution u, which is 0
+      at the best fit without a penalty. It is `None` with hidden units or sampled moments.
+    - `model`: the machine that was checked.
+    - `weights`, `biases`: its weight matrix, and the biases of all its units.
+    - `penalty`: the L2 penalty that was checked.
+    - `history`: steps of the fit in row 0, and the KL at each in row 1. `check_fit` records it up
+      to 24 units, or for an RBM of like cost. Otherwise it is `None`.
+    - `population`: the covariances (`pairs`), the numbers of units on (`active`) and the third
+      moments (`triplets`), with the data in row 0 and the model in row 1. It is computed when first
+      used.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
+    details = boltzmann.check(pair, rows, weights=counts).details
+    print(details.clamped.round(2).tolist())  # [0.4, 0.5, 0.5]
+    print(details.free.round(2).tolist())  # [0.48, 0.65, 0.65]
+    ```
     """
 
     clamped: Float[np.ndarray, " parameters"]
@@ -79,13 +105,14 @@ class CheckDetails(AbstractDetails):
         axes.legend()
 
     def _draw_triplets(self, axes: "Axes") -> None:
-        draw_agreement(axes, *self.population.triplets)
+        # Unrounded, triplets that are all 0 would be drawn as a disagreement of 1e-12.
+        draw_agreement(axes, *self.population.triplets.round(9))
         axes.locator_params(nbins=4)
         axes.set(title="Triplet correlations, not fitted", xlabel="data", ylabel=self._source)
 
     def _draw_moments(self, axes: "Axes") -> None:
         draw_agreement(axes, self.clamped, self.free)
-        axes.set(title="Moments", xlabel="clamped to the data", ylabel="of the model")
+        axes.set(title="Moments", xlabel="data (clamped)", ylabel="model (free)")
 
     def _draw_history(self, axes: "Axes") -> None:
         axes.plot(*np.asarray(self.history))

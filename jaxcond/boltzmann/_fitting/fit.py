@@ -48,39 +48,56 @@ def fit(
     sweeps: int = 1,
     callback: Callable[[int, Machine], None] | None = None,
 ) -> Machine:
-    """Fits `model`'s edges and biases to 0/1 rows, which may carry `weights`.
+    """Fits a machine's weights and biases to rows of 0 and 1.
 
-    - `"exact"` maximises the likelihood until the moments match to 1e-8, and warns if they do not
-      within `steps`. With hidden units the optimum is a local one.
-    - `"em"` alternates `data_projection` and `model_projection`, which never raises the KL.
-    - `"cd"` and `"pcd"` take `steps` updates of an optax `optimizer`, on batches of `batch_size`
-      rows against as many chains, after `sweeps` Gibbs sweeps. `"cd"` starts its chains from the
-      batch, and is biased. The default optimizer gives each unit a step on its own scale, and
-      starts biases that are all 0 from the data's rates. Its batches have 1000 rows, and down to
-      100 for a large model. With your own `optimizer` they have 100.
+    There are four methods. The first two sum over every state, so they need a small model.
 
-    With all units visible and the default optimizer, `"pcd"` uses the moments of all rows. Unless
-    `steps` is given, it goes on until the model's agree with them within their sampling error, for
-    at most 30,000 steps. Its chains start from the data, so `check` the result for other modes.
+    - `"exact"` maximises the likelihood until the moments match to 1e-8, and warns if `steps` runs
+      out first. With hidden units the optimum is a local one, and an idle hidden unit is nudged off
+      its saddle point.
+    - `"em"` alternates `data_projection` and `model_projection`. Without a penalty, that never
+      raises the KL.
+    - `"cd"`, contrastive divergence, takes the model's moments from Gibbs chains that start at each
+      batch of rows. It is biased.
+    - `"pcd"`, persistent contrastive divergence, keeps its chains from step to step.
+
+    With no hidden units and the default optimizer, `"pcd"` matches the moments of all rows at once.
+    Unless `steps` is given, it goes on until the model's moments agree with them to within their
+    sampling error, for at most 30,000 steps. Its chains start from the data, so `check` the result
+    for other modes.
 
     **Arguments:**
 
-    - `model`, `data`, `weights`: the start, rows of 0 and 1, and optionally each row's count.
-    - `penalty`: takes `penalty`/2 times the sum of the squared weights from the log-likelihood of
-      all rows. That is a normal prior of variance 1/`penalty` on each weight, and none on a bias.
-    - `method`, `steps`, `optimizer`, `batch_size`, `sweeps`: as above.
-    - `key`: the chains' random key.
-    - `callback`: `callback(step, model)` sees the model along the way.
+    - `model`: the `BoltzmannMachine` or `RBM` to start from.
+    - `data`: rows of 0 and 1, of shape (rows, visible units).
+    - `method`: one of the four above, `"exact"` by default.
+    - `key`: the chains' random key. By default a fixed one.
+    - `weights`: the count or the probability of each row, of shape (rows,). By default each row
+      counts once.
+    - `penalty`: the L2 penalty λ, 0 by default. (λ/2)·Σ w_ij² is taken from the log-likelihood of
+      all rows. Biases are not penalised.
+    - `steps`: by default at most 10,000 for `"exact"`, at most 1000 for `"em"`, and 3000 for the
+      others.
+    - `optimizer`: any of optax's, for `"cd"` and `"pcd"`. The default is Adam with a cosine decay,
+      which centres each unit on its mean and takes larger steps for rare units. If the biases are
+      all 0, the default starts them from the data's rates.
+    - `batch_size`: the number of chains, and of rows in a batch. By default 1000, and down to 100
+      for a large model. With your own `optimizer` the default is 100.
+    - `sweeps`: the Gibbs sweeps before each step, 1 by default.
+    - `callback`: `callback(step, model)` is called at the start and along the way.
 
-    **Returns:** the fitted model.
+    **Returns:** the fitted machine, of the same kind as `model`.
+
+    **Example:**
 
     ```python
     import jax
     from jaxcond import boltzmann
 
-    never_together = [[0, 0], [0, 1], [1, 0]]
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
     start = boltzmann.BoltzmannMachine.random(2, key=jax.random.key(0))
-    assert -1 < boltzmann.fit(start, never_together, penalty=1).weights[0, 1] < 0
+    model = boltzmann.fit(start, rows, weights=counts)
+    print(f"{model.weights[0, 1]:.2f}")  # 2.77
     ```
     """
     method = one_of("method", method, DEFAULT_STEPS)

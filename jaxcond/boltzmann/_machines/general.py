@@ -44,9 +44,34 @@ def _allowed(units: int, mask: FixedArray | None) -> Bool[np.ndarray, "units uni
 
 @final
 class BoltzmannMachine(AbstractMachine):
-    """Any symmetric `weights` with a zero diagonal; the last `hidden` units are never observed.
+    """A distribution over 0/1 units, in which any two units may be joined by an edge.
 
-    `mask` marks the edges that may be nonzero, and training leaves the others at 0.
+    The chance of a state s is exp(Σ_{i<j} w_ij·s_i·s_j + Σ b_i·s_i) / Z, so each edge counts once.
+    Under `jax.grad`, the two entries of an edge each carry half of its gradient.
+
+    **Arguments:**
+
+    - `weights`: a symmetric matrix with a zero diagonal, of shape (units, units).
+    - `biases`: of shape (units,).
+    - `hidden`: how many units the data do not show, 0 by default. They are the last ones.
+    - `mask`: a symmetric matrix of booleans that marks the allowed edges. Fitting leaves the others
+      at 0. By default all are allowed.
+
+    **Attributes:**
+
+    - `weights`, `biases`, `hidden`: as given.
+    - `units`, `visible`: the number of all units, and of those that are not hidden.
+    - `edge_count`: the number of allowed edges.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    print(pair.units, pair.edge_count)  # 2 1
+    print(pair.to_vector().tolist())  # [1.0, 0.0, 0.0]
+    ```
     """
 
     weights: Float[AnyArray, "units units"]
@@ -75,9 +100,18 @@ class BoltzmannMachine(AbstractMachine):
         fields: Float[ArrayLike, " units"],
         **options: Any,
     ) -> "BoltzmannMachine":
-        """The distribution exp(Σ_{i<j} J_ij·σ_i·σ_j + Σ h_i·σ_i) over σ = ±1, with s = (σ + 1)/2.
+        """The machine that has the distribution of a model of ±1 spins.
 
-        The spin model's log Z is this one's plus Σ_{i<j} J_ij − Σ h_i.
+        The spins σ have a chance proportional to exp(Σ_{i<j} J_ij·σ_i·σ_j + Σ h_i·σ_i), and s = (σ
+        + 1)/2. Their log Z is the machine's plus Σ_{i<j} J_ij − Σ h_i.
+
+        **Arguments:**
+
+        - `couplings`: J, a symmetric matrix with a zero diagonal.
+        - `fields`: h, of shape (units,).
+        - `options`: `hidden` and `mask`, as in the constructor.
+
+        **Returns:** a `BoltzmannMachine`.
         """
         matrix = _symmetric("couplings", couplings)
         vector = one_each("fields", fields, len(matrix))
@@ -87,7 +121,16 @@ class BoltzmannMachine(AbstractMachine):
     def random(
         visible: int, hidden: int = 0, *, scale: float = 0.1, key: PRNGKeyArray
     ) -> "BoltzmannMachine":
-        """Fully connected, with normal weights of deviation `scale` and zero biases."""
+        """A fully connected machine with normal weights and zero biases, as a start for `fit`.
+
+        **Arguments:**
+
+        - `visible`, `hidden`: the numbers of units. By default none is hidden.
+        - `scale`: the standard deviation of the weights, 0.1 by default.
+        - `key`: a JAX random key.
+
+        **Returns:** a `BoltzmannMachine`.
+        """
         units = count("visible", visible) + count("hidden", hidden, least=0)
         require_weights(units, units, "Use fewer `visible` or `hidden` units.")
         upper = np.triu(normal_weights(scale, (units, units), key), 1)
@@ -102,14 +145,24 @@ class BoltzmannMachine(AbstractMachine):
         return int(np.count_nonzero(_allowed(self.units, self.mask))) // 2
 
     def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two arrays with the lower and the higher unit of each edge, row by row."""
         lower, upper = np.nonzero(np.triu(_allowed(self.units, self.mask)))
         return lower, upper
 
     def to_vector(self) -> Vector:
+        """Returns one vector: the weight of each edge in `edges()`, and then the biases."""
         xp = numpy_for(self.weights, self.biases)
         return xp.concatenate([self.weights[self.edges()], self.biases])
 
     def with_vector(self, vector: Vector) -> Self:
+        """The same machine with other parameters.
+
+        **Arguments:**
+
+        - `vector`: of shape (edges + units,), in the order of `to_vector()`.
+
+        **Returns:** a new `BoltzmannMachine`.
+        """
         ends, xp = self.edges(), numpy_for(vector)
         places = np.zeros((self.units, self.units), np.int32)
         places[ends] = places[ends[::-1]] = np.arange(len(ends[0]))
@@ -118,6 +171,7 @@ class BoltzmannMachine(AbstractMachine):
 
     def couplings(self) -> tuple[AnyArray, AnyArray]:
         # Through both triangles, so that a gradient is symmetric and keeps the zeros.
+        """Returns the weights and the biases. `RBM.couplings` has the same form."""
         both = (self.weights + self.weights.T) / 2
         return numpy_for(both).where(_allowed(self.units, self.mask), both, 0), self.biases
 

@@ -54,18 +54,18 @@ class AbstractMachine(eqx.Module):
 
     @abc.abstractmethod
     def log_sum(self) -> Float[Array, ""]:
-        """log Z, with no check of size."""
+        """Internal: log Z, with no check of size."""
 
     @abc.abstractmethod
     def visible_scores(self, rows: Rows) -> Float[Array, " rows"]:
-        """log p(v) + log Z."""
+        """Internal: log p(v) + log Z."""
 
     @abc.abstractmethod
     def statistics(self, states: Float[Array, "units chains"], shares: Array) -> Array:
-        """The weighted sum of the states' statistics, laid out like the parameter vector."""
+        """Internal: the weighted moments of these states, laid out like the parameter vector."""
 
     def to_spins(self) -> tuple[Float[AnyArray, "units units"], Float[AnyArray, " units"]]:
-        """Couplings and fields of the same distribution over σ = 2s − 1."""
+        """Returns the couplings and the fields of the same distribution over spins σ = 2s − 1."""
         weights, biases = self.couplings()
         return weights / 4, biases / 2 + weights.sum(axis=1) / 4
 

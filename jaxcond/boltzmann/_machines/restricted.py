@@ -15,7 +15,32 @@ from .sums import layer_scores, over_blocks
 
 @final
 class RBM(AbstractMachine):
-    """A restricted machine: edges join visible to hidden units only."""
+    """A restricted Boltzmann machine, whose edges only join visible units to hidden ones.
+
+    It goes wherever a `BoltzmannMachine` does. Exact sums run over its smaller layer only, so the
+    other layer can be large. Where all units are listed, the visible ones come first.
+
+    **Arguments:**
+
+    - `weights`: of shape (visible, hidden).
+    - `visible_biases`, `hidden_biases`: of shapes (visible,) and (hidden,).
+
+    **Attributes:**
+
+    - `weights`, `visible_biases`, `hidden_biases`: as given.
+    - `visible`, `hidden`, `units`: the number of units in each layer, and in both.
+    - `edge_count`: the number of edges, visible × hidden.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import boltzmann
+
+    model = boltzmann.RBM.random(6, 2, key=jax.random.key(0))
+    print(model.weights.shape, model.units)  # (6, 2) 8
+    ```
+    """
 
     weights: Float[AnyArray, "visible hidden"]
     visible_biases: Float[AnyArray, " visible"]
@@ -37,7 +62,16 @@ class RBM(AbstractMachine):
 
     @staticmethod
     def random(visible: int, hidden: int, *, scale: float = 0.1, key: PRNGKeyArray) -> "RBM":
-        """Normal weights of deviation `scale`, and zero biases."""
+        """An RBM with normal weights and zero biases, as a start for `fit`.
+
+        **Arguments:**
+
+        - `visible`, `hidden`: the number of units in each layer, at least 1.
+        - `scale`: the standard deviation of the weights, 0.1 by default.
+        - `key`: a JAX random key.
+
+        **Returns:** an `RBM`.
+        """
         shape = count("visible", visible), count("hidden", hidden)
         require_weights(*shape, "Use fewer `visible` or `hidden` units.")
         return RBM(normal_weights(scale, shape, key), np.zeros(visible), np.zeros(hidden))
@@ -55,14 +89,24 @@ class RBM(AbstractMachine):
         return self.visible * self.hidden
 
     def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two arrays with the lower and the higher unit of each edge, row by row."""
         lower, upper = np.indices(self.weights.shape).reshape(2, -1)
         return lower, upper + self.visible
 
     def to_vector(self) -> Vector:
+        """Returns one vector: the weights row by row, the visible biases, the hidden biases."""
         parts = self.weights.ravel(), self.visible_biases, self.hidden_biases
         return numpy_for(*parts).concatenate(parts)
 
     def with_vector(self, vector: Vector) -> Self:
+        """The same machine with other parameters.
+
+        **Arguments:**
+
+        - `vector`: of shape (edges + units,), in the order of `to_vector()`.
+
+        **Returns:** a new `RBM`.
+        """
         weights, biases = vector[: self.weights.size], vector[self.weights.size :]
         leaves = [
             weights.reshape(self.weights.shape),
@@ -72,13 +116,14 @@ class RBM(AbstractMachine):
         return jax.tree.unflatten(jax.tree.structure(self), leaves)
 
     def couplings(self) -> tuple[AnyArray, AnyArray]:
+        """Returns symmetric weights of shape (units, units), and the biases of all units."""
         require_weights(self.units, self.units, "Use a smaller model.")
         xp = numpy_for(*jax.tree.leaves(self))
         upper = xp.pad(self.weights, ((0, self.hidden), (self.visible, 0)))
         return upper + upper.T, xp.concatenate([self.visible_biases, self.hidden_biases])
 
     def from_smaller_layer(self) -> tuple[Array, Array, Array]:
-        """The weights, the smaller layer's biases and the other's, as `layer_scores` takes them."""
+        """Internal: the weights and both biases, in the order that `layer_scores` takes."""
         weights, seen, unseen = map(jnp.asarray, jax.tree.leaves(self))
         return (weights, seen, unseen) if self.visible <= self.hidden else (weights.T, unseen, seen)
 
@@ -94,13 +139,15 @@ class RBM(AbstractMachine):
         return layer_scores(rows, *map(jnp.asarray, jax.tree.leaves(self)))
 
     def visible_fields(self, unseen: Float[Array, "rows hidden"]) -> Rows:
+        """Internal: each visible unit's log-odds of being on, given the hidden units."""
         return jnp.tensordot(unseen, self.weights, (1, 1)) + self.visible_biases[None]
 
     def hidden_fields(self, seen: Rows) -> Float[Array, "rows hidden"]:
+        """Internal: each hidden unit's log-odds of being on, given the visible units."""
         return seen @ self.weights + self.hidden_biases[None]
 
     def statistics_given(self, seen: Rows, shares: Array) -> Self:
-        """Shaped like the model. Hidden means stand for hidden states, which removes some noise."""
+        """Internal: moments, shaped like the model. Hidden means are less noisy than states."""
         unseen = jax.nn.sigmoid(self.hidden_fields(seen)) * shares[:, None]
         leaves = seen.T @ unseen, shares @ seen, unseen.sum(axis=0)
         return jax.tree.unflatten(jax.tree.structure(self), leaves)

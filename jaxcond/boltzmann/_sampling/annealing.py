@@ -43,10 +43,29 @@ _SURPRISE = 1e-3
 @final
 @dataclasses.dataclass(frozen=True)
 class AnnealedEstimate(Estimate):
-    """With the chains' effective number, and the temperatures that they went through.
+    """The estimate of log Z that `estimate_log_partition` gives.
 
-    `missed_modes` counts the modes that annealing from the uniform distribution did not reach, and
-    that were weighed by chains of their own. An exact sum has 0 `steps`.
+    **Attributes:**
+
+    - `value`: the estimate.
+    - `low`, `high`: the ends of its 95% interval. `high` is infinite where the chains cannot bound
+      log Z.
+    - `effective_samples`: how many chains of equal weight would be as precise. It is infinite for
+      an exact sum.
+    - `steps`: the number of temperatures that the chains went through. It is 0 for an exact sum.
+    - `missed_modes`: how many modes the annealing did not reach, and were weighed by chains of
+      their own.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    estimate = boltzmann.estimate_log_partition(pair, key=jax.random.key(0))
+    print(f"{estimate.value:.3f}", estimate.steps)  # 1.744 0
+    ```
     """
 
     effective_samples: float
@@ -62,29 +81,34 @@ def estimate_log_partition(
     steps: int | None = None,
     exact: bool | None = None,
 ) -> AnnealedEstimate:
-    """log Z with a 95% interval: exact where that is quick, and by annealing elsewhere.
+    """log Z with a 95% interval, also for a model that is too large to sum.
 
-    Chains anneal from the uniform distribution to the model (Neal 2001). Others anneal back from
-    the modes that a search of the weights finds. Where the two directions disagree, the first
-    missed that mode, and it is weighed by chains that start in it.
+    It sums exactly where that is quick. Otherwise chains anneal from the uniform distribution to
+    the model (Neal 2001), and others anneal back from the modes that a search of the weights finds.
+    If the two directions disagree, the first missed that mode. It is then weighed by chains that
+    start in it.
 
     **Arguments:**
 
     - `model`: a `BoltzmannMachine` or an `RBM`.
     - `key`: a JAX random key.
-    - `chains`: how many anneal from the uniform distribution.
-    - `steps`: the temperatures. By default 1000, and up to 16,000 while the interval is wide.
-    - `exact`: whether to sum exactly. By default, where that is quick and `steps` is not given.
+    - `chains`: how many chains anneal from the uniform distribution, 512 by default.
+    - `steps`: the number of temperatures. By default 1000, and up to 16,000 while the interval is
+      wide.
+    - `exact`: whether to sum exactly. By default it does so up to 32 units, or for an RBM of like
+      cost, unless `steps` is given.
 
-    **Returns:** an `AnnealedEstimate`. Its interval has no upper end if fewer than ten chains
-    count, or if too many modes were missed to weigh them all.
+    **Returns:** an `AnnealedEstimate`.
+
+    **Example:**
 
     ```python
     import jax
     from jaxcond import boltzmann
 
-    lattice = boltzmann.examples.ising_lattice(8, 0.3)
-    print(boltzmann.estimate_log_partition(lattice, key=jax.random.key(0)))
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    estimate = boltzmann.estimate_log_partition(pair, steps=100, key=jax.random.key(0))
+    print(f"{estimate.value:.1f}")  # 1.7
     ```
     """
     chains, key = count("chains", chains, least=2), random_key(key)

@@ -37,11 +37,33 @@ def sample(
     clamp: Bool[ArrayLike, " units"] | None = None,
     betas: Float[ArrayLike, " replicas"] | None = None,
 ) -> Float[Array, "chains units"]:
-    """The last state of independent Gibbs chains, as 0 and 1 in the model's dtype.
+    """Draws states from the model, by running independent Gibbs chains.
 
-    Chains begin at `start`, or at random. The units that `clamp` marks keep their values from
-    `start`. `betas`, inverse temperatures that fall from 1, turn on parallel tempering: each chain
-    gets a replica at every one, and neighbours may swap after each sweep.
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+    - `chains`: the number of chains. Each gives one state.
+    - `sweeps`: how often each chain updates all its units. With too few, the states still depend on
+      the start.
+    - `key`: a JAX random key.
+    - `start`: the first states, of shape (units,) or (chains, units). By default they are random.
+    - `clamp`: booleans of shape (units,) that mark the units which keep their values from `start`.
+    - `betas`: inverse temperatures that fall from 1, such as `[1, 0.5, 0.25]`. They turn on
+      parallel tempering, which helps chains to move between modes. Each chain gets a replica at
+      every temperature, and neighbours may swap after each sweep.
+
+    **Returns:** the last states as 0 and 1 in the model's dtype, of shape (chains, units).
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    states = boltzmann.sample(pair, chains=100, sweeps=20, key=jax.random.key(0))
+    print(states.shape)  # (100, 2)
+    ```
     """
     units, chains = checked_machine(model).units, count("chains", chains)
     if start is not None:

@@ -67,7 +67,26 @@ def compiled(function: Any) -> Any:
 
 
 def log_partition(model: AbstractMachine) -> Float[Array, ""]:
-    """log Z, exactly. An edge counts once, so its two entries share its gradient."""
+    """log Z, the logarithm of the sum that normalises the model, summed over every state.
+
+    It works under `jit`, `vmap` and `grad`. A model that is too large to sum is refused: use
+    `estimate_log_partition` for it.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+
+    **Returns:** a scalar.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    print(f"{boltzmann.log_partition(pair):.3f}")  # 1.744
+    ```
+    """
     return _log_partition(require_exact(model))
 
 
@@ -77,7 +96,27 @@ def _log_partition(model: AbstractMachine) -> Array:
 
 
 def moments(model: AbstractMachine) -> Float[Array, "units units"]:
-    """E[s·sᵀ] over all units, the means on its diagonal: the gradient of log Z."""
+    """How often each unit, and each pair of units, is on in the model.
+
+    These moments E[s·sᵀ] are the gradient of log Z. They are summed over every state.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+
+    **Returns:** a matrix of shape (units, units), hidden units included. Entry (i, j) is the chance
+    that both units are on, so the diagonal has each unit's own chance.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    both = boltzmann.moments(pair)
+    print(f"{both[0, 0]:.2f} {both[0, 1]:.2f}")  # 0.65 0.48
+    ```
+    """
     require_weights(checked_machine(model).units, model.units, "Use a smaller model.")
     return _moments(require_exact(model))
 
@@ -108,7 +147,24 @@ def _moments(model: AbstractMachine) -> Array:
 
 
 def log_prob(model: AbstractMachine, visible: Shaped[ArrayLike, " visible"]) -> Float[Array, ""]:
-    """log p(v) of one row, with the hidden units summed out. Use `jax.vmap` for several."""
+    """The exact log-probability of one row, with the hidden units summed out.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+    - `visible`: one row of 0 and 1, of shape (visible units,). Use `jax.vmap` for several rows.
+
+    **Returns:** log p(v), a scalar.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    print(f"{boltzmann.log_prob(pair, [1, 1]):.3f}")  # -0.744
+    ```
+    """
     row = binary("visible", visible)
     if row.shape != (require_exact(model).visible,):
         raise InputError(f"`visible` must be one row of shape ({model.visible},), not {row.shape}.")
@@ -122,10 +178,25 @@ def _log_prob(model: AbstractMachine, row: Array) -> Array:
 
 
 def fisher(model: AbstractMachine) -> Float[Array, "parameters parameters"]:
-    """The Hessian of log Z, which is the covariance of the statistics s_i·s_j and s_i.
+    """The exact Fisher matrix, which is the Hessian of log Z in the parameters.
 
-    Its order is that of `model.to_vector()`: `model.edges()`, and then the biases. With hidden
-    units it is the Fisher matrix of the joint distribution.
+    It equals the covariance of the products s_i·s_j and the units s_i. With hidden units it is the
+    Fisher matrix of the joint distribution, and not of the visible units alone.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+
+    **Returns:** a matrix of shape (parameters, parameters), in the order of `model.to_vector()`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    print(boltzmann.fisher(pair).shape)  # (3, 3)
+    ```
     """
     size = checked_machine(model).edge_count + model.units
     require_memory(8 * size**2, f"A Fisher matrix of {size:,} parameters", "Use a smaller model.")
@@ -177,7 +248,28 @@ def kl(
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
 ) -> float:
-    """KL(q‖p) in nats, from the data's distribution q to the model's over its visible units."""
+    """How far the model is from the data, as the exact Kullback–Leibler divergence.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+    - `data`: rows of 0 and 1, of shape (rows, visible units).
+    - `weights`: the count or the probability of each row, of shape (rows,). By default each row
+      counts once.
+
+    **Returns:** KL(q‖p) in nats, from the data's distribution q to the model's distribution p over
+    its visible units. It is 0 only if the two are the same.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
+    print(f"{boltzmann.kl(pair, rows, weights=counts):.2f}")  # 0.15
+    ```
+    """
     patterns = Patterns.of(data, weights, checked_machine(model).visible)
     with float64_scope():
         model = require_exact(to_float64(model))

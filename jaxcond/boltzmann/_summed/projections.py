@@ -25,9 +25,32 @@ def data_projection(
     *,
     weights: Float[ArrayLike, " rows"] | None = None,
 ) -> Float[np.ndarray, "units units"]:
-    """E[s·sᵀ] under q(v)·p(h|v): of all joint r with the data's marginal q, the least KL(r‖p).
+    """The moments of all units, when the visible ones are clamped to the data.
 
-    Without hidden units these are the data's own moments.
+    The visible units follow the data's distribution q(v), and the hidden ones the model's p(h|v).
+    Of all joint distributions r that agree with the data, this one has the least KL(r‖p). It is the
+    first half of a step of `fit(…, method="em")`.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`.
+    - `data`: rows of 0 and 1, of shape (rows, visible units).
+    - `weights`: the count or the probability of each row, of shape (rows,). By default each row
+      counts once.
+
+    **Returns:** E[s·sᵀ], of shape (units, units). Without hidden units these are the data's own
+    moments.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    rows, counts = [[0, 0], [0, 1], [1, 0], [1, 1]], [40, 10, 10, 40]
+    target = boltzmann.data_projection(pair, rows, weights=counts)
+    print(target.round(2).tolist())  # [[0.5, 0.4], [0.4, 0.5]]
+    ```
     """
     patterns = Patterns.of(data, weights, checked_machine(model).visible)
     require_clamped(model, patterns)
@@ -49,9 +72,28 @@ def _restricted_moments(model: RBM, data: Patterns) -> Array:
 
 @repeated(EVALUATIONS)
 def model_projection(model: Machine, moments: Float[ArrayLike, "units units"]) -> Machine:
-    """The machine p with `model`'s edges that has the least KL(r‖p), for any r with these moments.
+    """The machine that has the given moments.
 
-    It shares the `moments` E[s·sᵀ] on its edges and units. The search starts from `model`.
+    For any distribution r with these moments, it is the machine p with the least KL(r‖p). It is the
+    second half of a step of `fit(…, method="em")`. Moments that no distribution has are refused.
+
+    **Arguments:**
+
+    - `model`: a `BoltzmannMachine` or an `RBM`. It gives the edges, and the start of the search.
+    - `moments`: E[s·sᵀ], of shape (units, units). Only the diagonal and the entries on the model's
+      edges are matched.
+
+    **Returns:** a machine of the same kind as `model`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import boltzmann
+
+    pair = boltzmann.BoltzmannMachine([[0, 1], [1, 0]], [0, 0])
+    model = boltzmann.model_projection(pair, [[0.5, 0.4], [0.4, 0.5]])
+    print(f"{model.weights[0, 1]:.2f}")  # 2.77
+    ```
     """
     target = np.asarray(real_array("moments", moments), np.float64)
     with float64_scope():
