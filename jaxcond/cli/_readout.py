@@ -13,18 +13,27 @@ def readout(
     file: Annotated[
         Path | None,
         typer.Argument(
-            help="An .npz of transform, with jacobian and weights (and new_weights), or with "
-            "responses and targets (and ridge)."
+            help="An .npz with the array transform. For the sensitivity, add jacobian, weights and "
+            "perhaps new_weights. For a refit, add responses, targets and perhaps ridge. "
+            "[default: random tuning curves]"
         ),
     ] = None,
     keep_weights: Annotated[
         bool, typer.Option("--keep-weights", help="Read the new responses with the old weights.")
     ] = False,
-    ridge: Annotated[float | None, typer.Option(help="Refit with this penalty instead.")] = None,
+    ridge: Annotated[
+        float | None, typer.Option(help="Check a refit by ridge regression, with this penalty.")
+    ] = None,
     carry_penalty: Annotated[
-        bool, typer.Option("--carry-penalty", help="Refit with the penalty TTᵀ.")
+        bool,
+        typer.Option("--carry-penalty", help="Check a refit whose penalty is transformed too."),
     ] = False,
-    tolerance: Annotated[float | None, typer.Option(help="[default: rounding, √ε]")] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            help="The largest relative change that still holds. [default: √ε of the dtype]"
+        ),
+    ] = None,
     seed: options.Seed = 0,
 ) -> options.Result:
     """What does a linear readout keep when the responses change coordinates?"""
@@ -34,7 +43,9 @@ def readout(
     shared = {"transform": arrays["transform"], "tolerance": tolerance}
     if ridge is not None or carry_penalty or "weights" not in arrays:
         if keep_weights:
-            raise InputError("--keep-weights needs `weights`, and a refit has none. Leave it out.")
+            raise InputError(
+                "--keep-weights is not for a refit, which finds its own weights. Leave it out."
+            )
         ridge = arrays.get("ridge") if ridge is None else ridge
         if ridge is None or "responses" not in arrays:
             raise InputError("A refit needs `responses` and `targets` in the file, and --ridge.")

@@ -38,13 +38,41 @@ def check(
     allowance: float = 0.05,
     tolerance: float | None = None,
 ) -> Report:
-    """Does the readout keep its sensitivity wᵀJ when the responses become r′ = Tr?
+    """Says whether a readout keeps its sensitivity when the responses change coordinates.
 
-    `new_weights` read r′; by default they are carried along, w′ = T⁻ᵀw. `error` is the largest
-    relative change in wᵀJ for any readout and stimulus direction, each on its own scale. The
-    default tolerance is √ε of the inputs' dtype.
-    `linear_range` asks whether wᵀJδ is within `allowance` of the real change, for steps of length
-    `step` or, without one, for any that are short enough.
+    The responses r become r′ = Tr, and new weights w′ read them. The sensitivity is wᵀJ before and
+    w′ᵀTJ after, for the Jacobian J of the responses in the stimulus.
+
+    **Arguments:**
+
+    - `response`: maps a stimulus of shape (dimensions,) to responses of shape (units,). Write it
+      with `jax.numpy`, so that it can be differentiated.
+    - `weights`: the readout w, of shape (units,), or (units, readouts) for several.
+    - `stimulus`: where the derivative is taken, of shape (dimensions,).
+    - `transform`: the matrix T, of shape (new units, units).
+    - `new_weights`: w′, with one row for each new unit. By default the weights are carried along:
+      w′ = T⁻ᵀw.
+    - `step`: the length of the stimulus changes that you care about. The condition `linear_range`
+      asks whether wᵀJ describes them. By default it asks only whether wᵀJ describes short enough
+      ones.
+    - `allowance`: the relative error that `linear_range` accepts, 0.05 by default.
+    - `tolerance`: the largest error that still holds. By default it is √ε of the inputs' coarsest
+      dtype: 1.5e-8 for float64, and 3.5e-4 for float32.
+
+    **Returns:** a `Report` with `CheckDetails`. Its `error` is the largest relative change of wᵀJ,
+    for any readout and any direction of the stimulus.
+
+    **Example:**
+
+    ```python
+    from jaxcond import readout
+
+    response, weights, stimulus = readout.examples.population()
+    mixing = readout.examples.mixing()
+    print(readout.check(response, weights, stimulus, transform=mixing).verdict)  # holds
+    kept = readout.check(response, weights, stimulus, transform=mixing, new_weights=weights)
+    print(kept.verdict)  # breaks
+    ```
     """
     given = checked_weights("weights", weights), checked_stimulus(stimulus)
     new = None if new_weights is None else checked_weights("new_weights", new_weights)
@@ -94,7 +122,8 @@ def check(
         )
     return Report.of(
         topic="readout",
-        claim="With the new weights, the transformed responses give the same sensitivity wᵀJ.",
+        claim="After the responses are transformed by T, the new weights give the same sensitivity "
+        "to the stimulus (wᵀJ, for the weights w and the responses' Jacobian J).",
         verdict=verdict,
         reason=reason,
         error=error,
@@ -107,7 +136,7 @@ def check(
                 "sufficient",
                 holds="Tᵀw′ = w, so the readout is the same function of the stimulus.",
                 fails="The new weights are not T⁻ᵀw, so they read something else. "
-                "Carry them along.",
+                "Leave out `new_weights` or `--keep-weights`, and T⁻ᵀw is used.",
             ),
             "linear_range": _within_range(details.linear_range, step),
         },
@@ -150,7 +179,10 @@ def _within_range(reach: float, step: float | None) -> Condition:
     holds = reach > 0 if step is None else step <= reach
     message = f"wᵀJδ describes the readout for steps up to {reach:.3g}."
     if reach == 0:
-        message = "wᵀJδ describes no step, however short: the readout has a kink or no slope here."
+        message = (
+            "wᵀJδ describes no step, however short: the readout has a kink or no slope here. "
+            "Try another `stimulus`."
+        )
     elif not holds:
         message = f"{message} Take a shorter `step`, or compare the responses themselves."
     return Condition(holds, reach, step or 0.0, "assumption", message)

@@ -21,11 +21,34 @@ def check_refit(
     carry_penalty: bool = False,
     tolerance: float | None = None,
 ) -> Report:
-    """Does a ridge readout, fitted again on r′ = Tr, give the same fitted targets?
+    """Says whether ridge regression gives the same fit after the responses change coordinates.
 
-    The fit minimises Σ(y − wᵀr)² + ridge·wᵀPw, with no intercept. P is I, and stays I in the new
-    coordinates unless `carry_penalty` makes it TTᵀ. `error` is the largest relative change in the
-    fitted targets, for any readout, example or direction of the responses, each on its own scale.
+    It fits weights w that minimise Σ(y − wᵀr)² + ridge·‖w‖², with no intercept. It then fits again
+    on the responses r′ = Tr, and compares the fitted targets.
+
+    **Arguments:**
+
+    - `responses`: r, of shape (examples, units).
+    - `targets`: y, of shape (examples,), or (examples, readouts) for several.
+    - `transform`: the matrix T, of shape (new units, units).
+    - `ridge`: the strength of the penalty, at least 0.
+    - `carry_penalty`: whether the second fit has the penalty ridge·wᵀTTᵀw, which means the same as
+      the first fit's. By default it has ridge·‖w‖² again.
+    - `tolerance`: the largest error that still holds. By default it is √ε of the inputs' coarsest
+      dtype: 1.5e-8 for float64, and 3.5e-4 for float32.
+
+    **Returns:** a `Report` with `RefitDetails`. Its `error` is the largest relative change of the
+    fitted targets, for any readout, example or direction of the responses.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import readout
+
+    report = readout.check_refit(np.eye(2), [1, 1], transform=np.diag([10, 1]), ridge=1)
+    print(report.verdict, report.failed[0])  # breaks penalty_carried
+    ```
     """
     given = floating_array("responses", responses), floating_array("targets", targets)
     old, y = (np.asarray(part, np.float64) for part in given)
@@ -82,7 +105,7 @@ def check_refit(
                 "sufficient",
                 holds="The penalty means the same in both coordinates.",
                 fails="T is not a rotation, so a fixed penalty favours the responses that it "
-                "magnifies. Use the penalty TTᵀ (`carry_penalty=True`).",
+                "magnifies. Use the penalty TTᵀ, with `carry_penalty=True` or `--carry-penalty`.",
             ),
         },
         details=details,

@@ -14,10 +14,32 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """wᵀJ before and after, and the angle in degrees between w and the image of J.
+    """What `check` measured, as `report.details`.
 
-    With several readouts the angle is the largest. `departures` is the linear approximation's
-    relative error at each of `radii`, and `linear_range` is where it passes the allowance.
+    **Attributes:**
+
+    - `sensitivity`, `new_sensitivity`: wᵀJ before and after the transform, of shape (dimensions,)
+      or (readouts, dimensions).
+    - `new_weights`: the weights that read the transformed responses.
+    - `angle_before`, `angle_after`: the angle in degrees between the weights and the image of J,
+      which is the space of response changes that the stimulus can cause. With several readouts it
+      is the largest.
+    - `condition_number`: that of T as given. It is infinite if T is singular.
+    - `blind_directions`: the stimulus directions that the readout does not notice, as orthonormal
+      columns.
+    - `linear_range`: the length of a stimulus change δ up to which wᵀJδ is within the allowance. It
+      is 0 if no length is, and infinite if no length that was tried leaves it.
+    - `radii`, `departures`: the lengths that were tried, and the relative error of wᵀJδ at each.
+
+    **Example:**
+
+    ```python
+    from jaxcond import readout
+
+    response, weights, stimulus = readout.examples.population()
+    report = readout.check(response, weights, stimulus, transform=readout.examples.mixing())
+    print(f"{report.details.angle_before:.1f} {report.details.angle_after:.1f}")  # 80.6 82.5
+    ```
     """
 
     sensitivity: Float[np.ndarray, "*readouts dimensions"]
@@ -39,13 +61,16 @@ class CheckDetails(AbstractDetails):
         axes.set(title="The sensitivity wᵀJ", xlabel="before", ylabel="after")
 
     def _draw_angles(self, axes: "Axes") -> None:
-        axes.bar(["before", "after"], [self.angle_before, self.angle_after])
-        axes.set(title="The angle between w and the image of J", ylabel="degrees", ylim=(0, 90))
+        bars = axes.bar(["before", "after"], [self.angle_before, self.angle_after])
+        axes.bar_label(bars, fmt="%.1f°", padding=2)
+        axes.set(title="The angle between w and the image of J", ylabel="degrees", ylim=(0, 99))
+        axes.set_yticks(range(0, 91, 15))
 
     def _draw_range(self, axes: "Axes") -> None:
         axes.loglog(self.radii, self.departures.clip(1e-12, 1e3))
         if 0 < self.linear_range < np.inf:
-            axes.axvline(self.linear_range, color="tab:red", linestyle=":")
+            axes.axvline(self.linear_range, color="tab:red", linestyle=":", label="linear range")
+            axes.legend(frameon=False)
         axes.set(
             title="The linear range", xlabel="length of the step", ylabel="relative error of wᵀJδ"
         )
@@ -67,9 +92,27 @@ Fitted = Float[np.ndarray, "examples *readouts"]
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class RefitDetails(AbstractDetails):
-    """Fitted targets: `before` the transform, `after` it, and `restored` by the penalty TTᵀ.
+    """What `check_refit` measured, as `report.details`.
 
-    The weights are all in the original coordinates.
+    **Attributes:**
+
+    - `before`, `after`: the fitted targets of the first and of the second fit, shaped like
+      `targets`.
+    - `restored`: the fitted targets of a second fit with the carried penalty TTᵀ.
+    - `weights_before`, `weights_after`: the weights of the two fits. Both are in the original
+      coordinates, so they can be compared.
+    - `restored_error`: ‖restored − before‖ / ‖before‖, for the worst readout.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import readout
+
+    report = readout.check_refit(np.eye(2), [1, 1], transform=np.diag([10, 1]), ridge=1)
+    print(report.details.after.round(2).tolist())  # [0.99, 0.5]
+    print(report.details.restored.round(2).tolist())  # [0.5, 0.5]
+    ```
     """
 
     before: Fitted
@@ -90,8 +133,8 @@ class RefitDetails(AbstractDetails):
 
     def tables(self) -> list[Table]:
         facts = {
-            "change in the fitted targets": relative_gap(self.after, self.before),
-            "change in the weights": relative_gap(self.weights_after, self.weights_before),
-            "change with the penalty TTᵀ": self.restored_error,
+            "in the fitted targets": relative_gap(self.after, self.before),
+            "in the weights": relative_gap(self.weights_after, self.weights_before),
+            "in the fitted targets, with the penalty TTᵀ": self.restored_error,
         }
-        return [Table.of_facts("The refit", facts)]
+        return [Table.of_facts("Relative change as a whole", facts)]

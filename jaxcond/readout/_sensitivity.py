@@ -50,7 +50,29 @@ def respond(response: Response, stimulus: Array) -> Float[Array, " units"]:
 def sensitivity(
     response: Response, weights: Weights, stimulus: Float[ArrayLike, " dimensions"]
 ) -> Float[Array, "*readouts dimensions"]:
-    """wᵀJ, for J the Jacobian of `response`: a change δ moves the readout by about wᵀJδ."""
+    """How a readout changes with the stimulus.
+
+    The readout is wᵀr, for the responses r. With J for their Jacobian in the stimulus, a small
+    change δ of the stimulus moves the readout by about wᵀJδ.
+
+    **Arguments:**
+
+    - `response`: maps a stimulus of shape (dimensions,) to responses of shape (units,). Write it
+      with `jax.numpy`, so that it can be differentiated.
+    - `weights`: the readout w, of shape (units,), or (units, readouts) for several.
+    - `stimulus`: where the derivative is taken, of shape (dimensions,).
+
+    **Returns:** wᵀJ, of shape (dimensions,), or (readouts, dimensions) for several readouts.
+
+    **Example:**
+
+    ```python
+    from jaxcond import readout
+
+    slopes = readout.sensitivity(lambda stimulus: stimulus**2, [1.0, 10.0], [3.0, 1.0])
+    print(slopes.tolist())  # [6.0, 20.0]
+    ```
+    """
     return _sensitivity(response, checked_weights("weights", weights), checked_stimulus(stimulus))
 
 
@@ -73,9 +95,27 @@ def _sensitivity(response: Response, weights: AnyArray, stimulus: AnyArray) -> A
 def blind_directions(
     jacobian: Float[ArrayLike, "units dimensions"], weights: Weights
 ) -> Float[np.ndarray, "dimensions blind"]:
-    """Orthonormal stimulus directions δ with wᵀJδ = 0, which no readout notices at first order.
+    """The directions in which the stimulus can move without changing the readout, to first order.
 
-    Among them are those that leave the responses themselves unchanged.
+    These are the δ with wᵀJδ = 0. They include the directions that leave the responses themselves
+    unchanged.
+
+    **Arguments:**
+
+    - `jacobian`: the responses' derivative J in the stimulus, of shape (units, dimensions).
+    - `weights`: the readout w, of shape (units,), or (units, readouts) for several.
+
+    **Returns:** orthonormal directions as columns, of shape (dimensions, blind directions).
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import readout
+
+    blind = readout.blind_directions(np.eye(2), [1.0, 0.0])
+    print(abs(blind).round(2).tolist())  # [[0.0], [1.0]]
+    ```
     """
     matrix = floating_array("jacobian", jacobian)
     if matrix.ndim != 2:

@@ -117,7 +117,7 @@ class Transform:
         error = change.error
         reason = f"No part of {subject} changes by more than {error:.3g} of its own size"
         if error > self.tolerance:
-            reason = f"A part of {subject} changes by {error:.3g} of its own size"
+            reason = f"A part of {subject} changes by {error:.3g} times its own size"
         is_doubtful = self.limit < self.condition_number < math.inf
         if is_doubtful and change.certain <= 100 * self.condition_number * epsilon(self.dtype):
             return "undecided", (
