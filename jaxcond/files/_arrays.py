@@ -17,10 +17,28 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, Valu
 def read_arrays(
     path: FilePath, required: Sequence[str], optional: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """The arrays of an .npz that `required` and `optional` name, under those names.
+    """Reads named arrays from an .npz, without unpickling anything.
 
-    A name that the file lacks matches one in another letter case. Other arrays are not loaded,
-    and one whose name is nearly that of an absent optional array is refused.
+    A name that the file lacks matches one in another letter case. Other arrays are not loaded. A
+    near miss of an absent optional name, such as `terminals` for `terminal`, is refused.
+
+    **Arguments:**
+
+    - `path`: a file that `numpy.savez` wrote.
+    - `required`: the names of the arrays that it must hold.
+    - `optional`: the names of those that it may hold. By default none.
+
+    **Returns:** a dict of NumPy arrays, under the names that you gave.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import files
+
+    np.savez("data.npz", X=np.eye(2))
+    print(list(files.read_arrays("data.npz", ["x"], ["y"])))  # ['x']
+    ```
     """
     with open_file(path) as file:
         try:

@@ -15,7 +15,26 @@ _FIRST_COLUMNS = ["unit", "hidden", "bias"]
 
 
 class Couplings(NamedTuple):
-    """The symmetric `weights` and the `biases` of 0/1 units, of which the last `hidden` are so."""
+    """The saved Boltzmann machine that `read_couplings` gives. Its units are 0 or 1.
+
+    **Attributes:**
+
+    - `names`: the name of each unit.
+    - `weights`: a symmetric matrix of shape (units, units).
+    - `biases`: of shape (units,).
+    - `hidden`: how many units are hidden. They are the last ones.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("pair.csv").write_text("unit,hidden,bias,w1 a,w2 b\\na,0,-2,0,1\\nb,0,-3,1,0\\n")
+    saved = files.read_couplings("pair.csv")
+    print(saved.names, saved.biases.tolist())  # ('a', 'b') [-2.0, -3.0]
+    ```
+    """
 
     names: tuple[str, ...]
     weights: Float[np.ndarray, "units units"]
@@ -35,25 +54,25 @@ def couplings_csv(machine: Couplings) -> str:
 
 
 def read_couplings(path: FilePath, *, decimal: str | None = None) -> Couplings:
-    """Read the machine that `jaxcond boltzmann --couplings` saved.
+    """Reads the machine that `jaxcond boltzmann --couplings` saved.
 
     **Arguments:**
 
     - `path`: a table with the columns unit, hidden and bias, and then one for each unit.
-    - `decimal`: "." or ",", if a spreadsheet has saved the file again and left it in doubt.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
 
-    **Returns:** `Couplings`, with `names`, `weights`, `biases` and the number of `hidden` units.
+    **Returns:** `Couplings`.
+
+    **Example:**
 
     ```python
-    import pathlib
-    import tempfile
+    from pathlib import Path
     from jaxcond import boltzmann, files
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "pair.csv")
-        path.write_text("unit,hidden,bias,w1 a,w2 b\\na,0,-2,0,1\\nb,0,-3,1,0\\n")
-        saved = files.read_couplings(path)
+    Path("pair.csv").write_text("unit,hidden,bias,w1 a,w2 b\\na,0,-2,0,1\\nb,0,-3,1,0\\n")
+    saved = files.read_couplings("pair.csv")
     model = boltzmann.BoltzmannMachine(saved.weights, saved.biases, hidden=saved.hidden)
+    print(model.units)  # 2
     ```
     """
     columns = as_table(read_grid(path), decimal, True).columns

@@ -31,11 +31,40 @@ def read_design(
     factors: Sequence[str] = (),
     rating: str | None = None,
 ) -> TwoWayTable | Trials | Ratings:
-    """Read a list of ratings or of paired comparisons, and otherwise a two-way table.
+    """Reads an experiment with two factors, for `conjoint`.
 
-    `counts` and `response` name a column each. `first` and `second` name a stimulus's row-level and
-    column-level columns, and `first_code` is the response that means the first was chosen.
-    `subject`, the two `factors` and `rating` name the columns of a list of ratings.
+    The file may be a two-way table, a list of ratings, or a list of paired comparisons. Which it
+    is, and which column is which, is found from the columns. Give the arguments where that fails.
+
+    **Arguments:**
+
+    - `path`: a table, in any form that `read_table` reads.
+    - `counts`: in a two-way table of proportions, the column with each line's number of trials.
+    - `response`: in paired comparisons, the column that says which stimulus was chosen.
+    - `first`, `second`: in paired comparisons, the two columns of each stimulus: its row level, and
+      then its column level.
+    - `first_code`: the response which means that the first stimulus was chosen. By default it is
+      found for usual codes, such as 1 and 0, or left and right.
+    - `header`: whether the first row names the columns. By default that is found from the file.
+    - `row_labels`: whether the first column of a two-way table labels the rows. By default that is
+      found from the file.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
+    - `ignore`: the names of columns to leave out.
+    - `subject`, `factors`, `rating`: in a list of ratings, the column of the subjects, the two
+      columns of the factors, and the column of the ratings.
+
+    **Returns:** a `TwoWayTable`, `Ratings` or `Trials`.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("cells.csv").write_text(",dry,wet\\nshade,1,3\\nsun,2,5\\n")
+    design = files.read_design("cells.csv")
+    print(type(design).__name__, design.table.shape)  # TwoWayTable (2, 2)
+    ```
     """
     table = as_table(read_grid(path), decimal, header, ignore)
     answers = [column for column in table.columns if _RESPONSE.fullmatch(column.name)]

@@ -37,13 +37,34 @@ def read_dissimilarities(
     header: bool | None = None,
     ignore: Sequence[str] = (),
 ) -> "pandas.DataFrame":
-    """Read a square table, a triangle, a condensed vector, a list of pairs, PHYLIP, MEGA or .npy.
+    """Reads the dissimilarities between points, for `mds`.
 
-    Labels are text, and points without any are numbered from 1. `diagonal` fills a diagonal that
-    the file leaves out: 1 for similarities. Asymmetry is kept, for the analysis to judge.
-    `ignore` names points, or columns of a list of pairs, to leave out, and `header` says whether
-    the first row holds labels. Points with gaps are dropped, up to a quarter of them.
-    `frame.attrs["notes"]` says how the file was read.
+    Asymmetry is kept, for the check to judge. Points with gaps are dropped, up to a quarter of
+    them.
+
+    **Arguments:**
+
+    - `path`: a square table, a triangle, a condensed vector, a list of pairs, or a file from
+      PHYLIP, Mash or MEGA. An .npy of a matrix or a condensed vector is read too.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
+    - `diagonal`: the value of a diagonal that the file leaves out, 0 by default. Use 1 for
+      similarities.
+    - `header`: whether the first row holds labels. By default that is found from the file.
+    - `ignore`: the labels of points to leave out, or the names of columns in a list of pairs.
+
+    **Returns:** a square pandas frame. Its labels are text, and points without any are numbered
+    from 1. `frame.attrs["notes"]` says how the file was read.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("pairs.csv").write_text("from,to,distance\\nA,B,3\\nA,C,4\\nB,C,5\\n")
+    table = files.read_dissimilarities("pairs.csv")
+    print(table.loc["C"].tolist())  # [4.0, 5.0, 0.0]
+    ```
     """
     import pandas
 

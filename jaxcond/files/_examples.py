@@ -34,12 +34,31 @@ _OR_IGNORE = ", or leave out the column with `--ignore`"
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Inputs and targets, with a sentence in `notes` for each decision taken in reading them.
+    """The inputs and targets that `read_examples` gives.
 
-    `x` is float64, unless an .npz holds integers. `features` names its columns, and is empty for
-    an .npz. `targets` names the file's target columns. `classes` labels the columns of a one-hot
-    `y`, and is None when `y` holds numbers. `dropped_constants` names the columns that were left
-    out for being the same in every row.
+    **Attributes:**
+
+    - `x`: the inputs, with one example in each row. They are float64, unless an .npz holds
+      integers.
+    - `y`: the targets, of shape (examples, outputs). Classes are one-hot.
+    - `features`: the names of the columns of `x`. It is empty for an .npz.
+    - `targets`: the names of the file's target columns.
+    - `classes`: the label of each column of a one-hot `y`, or `None` if `y` holds numbers.
+    - `notes`: a sentence for each decision that was taken in reading the file.
+    - `dropped_constants`: the columns that were left out for being the same in every row.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("pets.csv").write_text(
+        "mass,height,kind\\n4.5,25,cat\\n30.5,60,dog\\n3.5,23,cat\\n22.5,55,dog\\n"
+    )
+    examples = files.read_examples("pets.csv", target=["kind"])
+    print(examples.features, examples.classes)  # ('mass', 'height') ('cat', 'dog')
+    ```
     """
 
     x: Real[np.ndarray, "examples ..."]
@@ -61,13 +80,37 @@ def read_examples(
     ignore: Sequence[str] = (),
     keep_constant: bool = False,
 ) -> Examples:
-    """Read a table, of which `target` names the columns to predict, or an .npz of `x` and `y`.
+    """Reads inputs and targets for training, from a table or an .npz.
 
-    A single target of text, or of a few distinct whole numbers, is read as class labels unless
-    `classes` says otherwise. Index columns are dropped, and so are constant ones without
-    `keep_constant`. Text is one-hot encoded, or dropped if it hardly repeats. Rows with gaps are
-    dropped, and so are the columns that `ignore` names. `header` says whether the first row names
-    the columns. Nothing is standardised.
+    Index columns, and rows with gaps, are dropped. A text input is one-hot encoded, or dropped if
+    it hardly repeats. Nothing is standardised.
+
+    **Arguments:**
+
+    - `path`: a table that `read_table` reads, or an .npz of `x` and `y`.
+    - `target`: the names of a table's columns to predict. The other columns are the inputs.
+    - `classes`: whether a single target holds class labels. By default it does if it is text, or a
+      few distinct whole numbers.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
+    - `header`: whether the first row names the columns. By default that is found from the file.
+    - `ignore`: the names of columns to leave out.
+    - `keep_constant`: whether to keep an input that is the same in every row. By default it is
+      dropped.
+
+    **Returns:** `Examples`.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("pets.csv").write_text(
+        "mass,height,kind\\n4.5,25,cat\\n30.5,60,dog\\n3.5,23,cat\\n22.5,55,dog\\n"
+    )
+    examples = files.read_examples("pets.csv", target=["kind"])
+    print(examples.x.shape, examples.y.shape)  # (4, 2) (4, 2)
+    ```
     """
     target = [target] if isinstance(target, str) else [str(name) for name in target]
     if Path(path).suffix.lower() in (".npz", ".npy"):

@@ -19,6 +19,27 @@ from ._table import Column, as_table
 @final
 @dataclasses.dataclass(frozen=True)
 class BinaryRows:
+    """The rows of 0 and 1 that `read_binary` gives.
+
+    **Attributes:**
+
+    - `rows`: booleans of shape (rows, units).
+    - `weights`: each row's count, or `None` if no column of counts was named.
+    - `names`: the name of each unit's column.
+    - `notes`: a sentence for each decision that was taken in reading the file.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("spikes.csv").write_text("a,b,times\\n0,0,90\\n0,1,6\\n1,1,4\\n")
+    data = files.read_binary("spikes.csv", weights="times")
+    print(data.names, data.weights.tolist())  # ('a', 'b') [90.0, 6.0, 4.0]
+    ```
+    """
+
     rows: Bool[np.ndarray, "rows units"]
     weights: Float[np.ndarray, " rows"] | None
     names: tuple[str, ...]
@@ -35,11 +56,33 @@ def read_binary(
     decimal: str | None = None,
     header: bool | None = None,
 ) -> BinaryRows:
-    """Read rows of 0 and 1, of true and false, of ±1 `spins`, or of numbers above a `threshold`.
+    """Reads rows of 0 and 1, for a Boltzmann machine.
 
-    `weights` names a column of counts, and `ignore` the columns to leave out. Index and text
-    columns are dropped, and so are rows with gaps. Constant columns are kept. `header` says
-    whether the first row names the columns.
+    Cells may also be true and false, or yes and no. Index columns, columns of other text, and rows
+    with gaps are dropped. Constant columns are kept.
+
+    **Arguments:**
+
+    - `path`: a table, in any form that `read_table` reads.
+    - `spins`: whether the cells are −1 and 1. By default they are 0 and 1.
+    - `threshold`: if given, numbers above it are read as 1, and the others as 0.
+    - `weights`: the name of a column that counts how often each row was seen.
+    - `ignore`: the names of columns to leave out.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
+    - `header`: whether the first row names the columns. By default that is found from the file.
+
+    **Returns:** `BinaryRows`.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("spikes.csv").write_text("a,b,times\\n0,0,90\\n0,1,6\\n1,1,4\\n")
+    data = files.read_binary("spikes.csv", weights="times")
+    print(data.rows.astype(int).tolist())  # [[0, 0], [0, 1], [1, 1]]
+    ```
     """
     if spins and threshold is not None:
         raise InputError("Give either `--spins` or `--threshold`, not both.")

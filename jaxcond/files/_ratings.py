@@ -27,7 +27,28 @@ _RATING = re.compile(r"ratings?|score|value|resp(onse)?", re.IGNORECASE)
 @final
 @dataclasses.dataclass(frozen=True)
 class Ratings:
-    """`ratings` has NaN where a subject did not rate a cell. Levels are in the file's order."""
+    """Several subjects' ratings of each pair of levels, as `read_design` gives them.
+
+    **Attributes:**
+
+    - `ratings`: of shape (subjects, rows, columns), with NaN where a subject did not rate a cell.
+      If no column names the subjects, the first axis counts repeats.
+    - `rows`, `columns`: the levels of the two factors, in the file's order.
+    - `notes`: a sentence for each decision that was taken in reading the file.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    cells = ["shade,dry,1", "shade,wet,3", "sun,dry,2", "sun,wet,5"]
+    lines = [f"{subject},{cell}" for subject in ("Ada", "Ben", "Cy") for cell in cells]
+    Path("ratings.csv").write_text("\\n".join(["subject,light,soil,rating", *lines]))
+    design = files.read_design("ratings.csv")
+    print(design.ratings.shape, design.rows)  # (3, 2, 2) ('shade', 'sun')
+    ```
+    """
 
     ratings: Float[np.ndarray, "subjects rows columns"]
     rows: tuple[str, ...]

@@ -87,12 +87,32 @@ def read_table(
     header: bool | None = None,
     ignore: Sequence[str] = (),
 ) -> "pandas.DataFrame":
-    """Read a delimited text file in Unicode, finding its separator, header and decimal mark.
+    """Reads a table as people save it, and finds its separator, header and decimal mark.
 
-    A column of numbers comes back as numbers, with NaN where one is missing. Any other column
+    Titles, comments and closing totals are skipped. A file that is in doubt raises an `InputError`
+    that says what to do.
+
+    **Arguments:**
+
+    - `path`: a delimited text file in Unicode, or an .xlsx or .xlsm workbook. It may be packed as
+      .gz, .bz2, .xz or .zip.
+    - `decimal`: the decimal mark, `"."` or `","`. By default it is found from the numbers.
+    - `header`: whether the first row names the columns. By default that is found from the file.
+    - `ignore`: the names of columns to leave out.
+
+    **Returns:** a pandas frame. A column of numbers has NaN where one is missing. Any other column
     stays text, `NA` included, and only its empty cells are missing. A column without a name is
-    named by its number, from 1. `decimal` ("." or ",") and `header` override what is found.
-    `ignore` names columns to leave out. `frame.attrs["notes"]` says what was skipped.
+    named by its number, from 1. `frame.attrs["notes"]` says what was skipped.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("trial.csv").write_text("rain;sun\\n1,5;7\\n2,25;4\\n")
+    print(files.read_table("trial.csv")["rain"].tolist())  # [1.5, 2.25]
+    ```
     """
     import pandas
 

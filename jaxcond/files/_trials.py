@@ -21,6 +21,27 @@ _CODES = (("1", "0"), ("true", "false"), ("yes", "no"), *_SIDES)
 @final
 @dataclasses.dataclass(frozen=True)
 class Trials:
+    """Choices between two stimuli, as `read_design` gives them.
+
+    **Attributes:**
+
+    - `first`, `second`: each stimulus's row level and column level as text, of shape (trials, 2).
+    - `chose_first`: booleans of shape (trials,).
+    - `notes`: a sentence for each decision that was taken in reading the file.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    lines = ["light1,soil1,light2,soil2,response", "sun,dry,shade,wet,1", "sun,wet,shade,dry,0"]
+    Path("trials.csv").write_text("\\n".join(lines))
+    design = files.read_design("trials.csv")
+    print(design.first[0].tolist(), design.chose_first.tolist())  # ['sun', 'dry'] [True, False]
+    ```
+    """
+
     first: Shaped[np.ndarray, "trials 2"]
     second: Shaped[np.ndarray, "trials 2"]
     chose_first: Bool[np.ndarray, " trials"]

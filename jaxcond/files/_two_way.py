@@ -21,6 +21,27 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True)
 class TwoWayTable:
+    """A table with a value for each pair of levels, as `read_design` gives it.
+
+    **Attributes:**
+
+    - `table`: a pandas frame, labelled by the levels. A missing cell is NaN.
+    - `counts`: the numbers of trials behind the cells, of shape (rows, 1) or (rows, columns). It is
+      `None` if the file has none.
+    - `notes`: a sentence for each decision that was taken in reading the file.
+
+    **Example:**
+
+    ```python
+    from pathlib import Path
+    from jaxcond import files
+
+    Path("cells.csv").write_text(",dry,wet\\nshade,1,3\\nsun,2,5\\n")
+    design = files.read_design("cells.csv")
+    print(design.table.loc["sun", "wet"], design.counts)  # 5.0 None
+    ```
+    """
+
     table: "pandas.DataFrame"
     counts: np.ndarray | None
     notes: tuple[str, ...]
