@@ -9,20 +9,27 @@ from ._show import progress_bar
 def deep_linear(
     file: options.ExamplesFile = None,
     target: options.Target = None,
-    layers: Annotated[int, typer.Option(min=1, help="Weight matrices, at most 100.")] = 2,
-    start: Annotated[str, typer.Option(help="aligned or random.")] = "aligned",
+    layers: Annotated[
+        int, typer.Option(min=1, help="The number of weight matrices, at most 100.")
+    ] = 2,
+    start: Annotated[
+        str, typer.Option(help="The initial weights: aligned, as the theory assumes, or random.")
+    ] = "aligned",
     a0: Annotated[
-        float, typer.Option(help="The modes' start, as a share of the largest singular value.")
+        float,
+        typer.Option(help="The modes' initial strength, as a share of the largest singular value."),
     ] = 0.005,
     width: Annotated[
         int | None, typer.Option(min=1, help="Hidden units. [default: enough for every mode]")
     ] = None,
     whiten: Annotated[bool, typer.Option(help="Centre and whiten a file's inputs.")] = True,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="[default: until the modes are learned]")
+        int | None,
+        typer.Option(min=1, help="Training steps. [default: until the modes are learned]"),
     ] = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="For ½·mean‖y − Wx‖². [default: a small step]")
+        float | None,
+        typer.Option(help="The step size, for the loss ½·mean‖y − Wx‖². [default: small]"),
     ] = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
@@ -31,7 +38,11 @@ def deep_linear(
     tolerance: options.Tolerance = 0.02,
     seed: options.Seed = 0,
 ) -> options.Result:
-    """Does each mode of a deep linear network follow its S-curve?"""
+    """Does each mode of a deep linear network follow its S-curve?
+
+    A mode is one singular direction of the data. Theory says that each is learned by itself, the
+    strongest first. This trains a network, and compares each mode with its predicted curve.
+    """
     import jax
     import numpy as np
 
@@ -48,7 +59,7 @@ def deep_linear(
     x, y, notes = data.x.reshape(len(data.x), -1).astype(float), data.y, list(data.notes)
     if file is not None and whiten:
         x = topic.whiten(x)
-        notes.append("Centred and whitened the inputs (--no-whiten).")
+        notes.append("Centred and whitened the inputs. --no-whiten leaves them as they are.")
     strength = positive("--a0", a0, or_zero=True) * float(np.linalg.norm(y.T @ x / len(x), 2))
     hidden, key = width or int(min(x.shape[1], y.shape[1])), jax.random.key(seed)
     sizes = [x.shape[1], *[hidden] * (layers - 1), y.shape[1]]

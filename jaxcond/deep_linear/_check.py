@@ -22,18 +22,18 @@ _ASSUMPTIONS = {
     "whitened": (
         "E[xxᵀ] is the identity on the inputs' span.",
         "E[xxᵀ] is not the identity, so modes learn at other rates and settle elsewhere. "
-        "Use `deep_linear.whiten(x)`.",
+        "Use `deep_linear.whiten(x)`, or --whiten.",
     ),
     "aligned": (
         "The start is aligned with the data's singular vectors, as far as that matters.",
         "The layers do not start aligned with the data's singular vectors. Use "
-        "`DeepLinear.aligned`. Two layers also allow a smaller and wider random start, or "
-        "`exact_two_layer`.",
+        "`DeepLinear.aligned`, or --start aligned. Two layers also allow a smaller and wider "
+        "random start, or `exact_two_layer`.",
     ),
     "balanced": (
         "Each mode starts equally strong in every layer, as far as that matters.",
         "A mode starts stronger in one layer than in the next, and the flow conserves that "
-        "difference. Use `DeepLinear.aligned`.",
+        "difference. Use `DeepLinear.aligned`, or --start aligned.",
     ),
 }
 
@@ -49,11 +49,41 @@ def check(
     tolerance: float = 0.02,
     progress: Progress | None = None,
 ) -> Report:
-    """Trains `model` on ½·mean‖y − Wx‖², and compares every mode with its S-curve.
+    """Trains a deep linear network, and checks that each mode follows its predicted S-curve.
 
-    `error` is the largest gap over modes and steps, as a share of that mode's own singular value
-    of E[yxᵀ], or of its curve where that is higher. By default the step is small, and the run lasts
-    until every mode is learned. It is undecided if the run leaves a mode untested.
+    A mode is one singular direction of E[yxᵀ]. Its strength is the network's gain along that
+    direction, which should rise to the mode's singular value as `s_curve` says. Training is plain
+    gradient descent on ½·mean‖y − Wx‖², where W is the product of the layers.
+
+    The report's `error` is the largest gap over all modes and steps. Each gap is a share of that
+    mode's own singular value, or of its curve where that is higher. The verdict is "undecided" if
+    the run leaves a mode untested.
+
+    **Arguments:**
+
+    - `model`: the `DeepLinear` network at its start.
+    - `x`: the inputs, shape (examples, inputs). The curve assumes that they are whitened.
+    - `y`: the targets, shape (examples, outputs).
+    - `learning_rate`: the size of a step. By default it is small enough to follow the flow.
+    - `steps`: the number of steps. By default the run lasts until every mode is learned, and at
+      most 200,000 steps.
+    - `tolerance`: the largest error that still holds. The default is 0.02.
+    - `progress`: a function that is called with the steps done and their total.
+
+    **Returns:**
+
+    A `Report` whose `details` are `CheckDetails`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import deep_linear
+
+    x, y = deep_linear.examples.hierarchy(levels=1)
+    model = deep_linear.DeepLinear.aligned(x, y, layers=2, a0=0.01, key=jax.random.key(0))
+    print(deep_linear.check(model, x, y).verdict)  # holds
+    ```
     """
     if not isinstance(model, DeepLinear):
         raise InputError(f"`model` must be a DeepLinear, not {type(model).__name__}.")
@@ -87,11 +117,12 @@ def check(
         conditions["precision"] = Condition(False, error, tolerance, "assumption", message)
     obstacle = _untested(details, start, tolerance, is_default=steps is None)
     verdict, reason = _judge(details, tolerance, is_rounding, obstacle)
+    modes = len(data.singular_values)
+    subject = "the only mode" if modes == 1 else f"each of the {modes} modes"
     return Report.of(
         topic="deep_linear",
-        claim=f"In this {model.layers}-layer linear network, each of the "
-        f"{len(data.singular_values)} modes follows its S-curve at every step, to within "
-        f"{100 * tolerance:.3g}% of its own size.",
+        claim=f"In this {model.layers}-layer linear network, {subject} follows its S-curve at "
+        f"every step, to within {100 * tolerance:.3g}% of its own size.",
         verdict=verdict,
         reason=reason,
         error=error,

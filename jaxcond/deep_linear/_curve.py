@@ -25,11 +25,31 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 def s_curve(
     t: Values, s: Values, a0: Values, *, layers: int = 2, tau: Values = 1.0
 ) -> Float[Array, "*shape"]:
-    """A mode's strength at time `t`, from `a0` towards the singular value `s` (Saxe et al. 2014).
+    """Predicts a mode's strength over time, as it moves from `a0` towards its singular value `s`.
 
-    It solves τ·da/dt = L·a^(2 − 2/L)·(s − a) for L = `layers` weight matrices. At L = 2,
-    a(t) = s/(1 + (s/a₀ − 1)·exp(−2st/τ)). With time = learning rate × steps, τ = 1. The arguments
-    broadcast, and `t` may be infinite.
+    The curve solves τ·da/dt = L·a^(2 − 2/L)·(s − a), for L weight matrices (Saxe et al. 2014). At L
+    = 2 it is a(t) = s/(1 + (s/a₀ − 1)·exp(−2st/τ)). All arguments but `layers` broadcast, and the
+    result is differentiable in them.
+
+    **Arguments:**
+
+    - `t`: the time, which is the learning rate times the number of steps. It may be infinite.
+    - `s`: the mode's singular value in E[yxᵀ], at least 0.
+    - `a0`: the strength at t = 0. It may be negative only for one layer.
+    - `layers`: L, at most 10,000. The default is 2.
+    - `tau`: the time constant τ, by default 1. With τ = 1/learning rate, `t` counts steps.
+
+    **Returns:**
+
+    The strength a(t), in the shape to which the arguments broadcast.
+
+    **Example:**
+
+    ```python
+    from jaxcond import deep_linear
+
+    print(f"{deep_linear.s_curve(2.0, s=1.0, a0=0.01):.3f}")  # 0.355
+    ```
     """
     layers = count("layers", layers, most=_MOST_LAYERS)
     return _s_curve(*_checked(layers, t=t, s=s, a0=a0, tau=tau), layers)
@@ -38,7 +58,31 @@ def s_curve(
 def time_to(
     a: Values, s: Values, a0: Values, *, layers: int = 2, tau: Values = 1.0
 ) -> Float[Array, "*shape"]:
-    """The time at which `s_curve` reaches `a`: infinite unless `a` lies from `a0` up to `s`."""
+    """Predicts when a mode reaches the strength `a`. It is the inverse of `s_curve`.
+
+    All arguments but `layers` broadcast, and the result is differentiable in them.
+
+    **Arguments:**
+
+    - `a`: the strength to reach.
+    - `s`: the mode's singular value in E[yxᵀ], at least 0.
+    - `a0`: the strength at t = 0. Like `a`, it may be negative only for one layer.
+    - `layers`: the number of weight matrices, at most 10,000. The default is 2.
+    - `tau`: the time constant τ, by default 1. With τ = 1/learning rate, the result counts steps.
+
+    **Returns:**
+
+    The time, in the shape to which the arguments broadcast. It is ∞ if the curve never gets to `a`.
+    A curve only approaches `s`, and with two or more layers it never leaves 0.
+
+    **Example:**
+
+    ```python
+    from jaxcond import deep_linear
+
+    print(f"{deep_linear.time_to(0.5, s=1.0, a0=0.01):.2f}")  # 2.30
+    ```
+    """
     layers = count("layers", layers, most=_MOST_LAYERS)
     return _time_to(*_checked(layers, a=a, s=s, a0=a0, tau=tau), layers)
 

@@ -39,10 +39,30 @@ def _column_sizes(rows: Float[np.ndarray, "examples size"]) -> Float[np.ndarray,
 def whiten(
     x: Float[ArrayLike, "examples features"], *, center: bool = True
 ) -> Float[np.ndarray, "examples features"]:
-    """`x` with mean 0 and E[xxᵀ] = I on its span, in float64.
+    """Transforms inputs so that E[xxᵀ] is the identity, as the S-curve assumes.
 
-    Columns are scaled to unit size and then decorrelated symmetrically, so units do not matter and
-    each column stays closest to its original. Constant or dependent columns add no direction.
+    Columns are scaled to unit size and then decorrelated symmetrically. So their units do not
+    matter, and each stays as close as it can to its original. Dependent columns add no direction,
+    and once centred nor do constant ones: E[xxᵀ] is then the identity only on the inputs' span.
+
+    **Arguments:**
+
+    - `x`: the inputs, shape (examples, features).
+    - `center`: whether each column's mean is subtracted first. The default is `True`.
+
+    **Returns:**
+
+    A NumPy array of shape (examples, features), in float64.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import deep_linear
+
+    x = deep_linear.whiten([[1.0, 10.0], [2.0, 30.0], [4.0, 20.0]])
+    print(np.allclose(x.T @ x / len(x), np.eye(2)))  # True
+    ```
     """
     given = as_rows("x", x)
     values = np.asarray(given, np.float64)

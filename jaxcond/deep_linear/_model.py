@@ -20,7 +20,31 @@ MOST_LAYERS = 100
 
 @final
 class DeepLinear(eqx.Module):
-    """x ↦ W_L…W_1 x. `weights` lists the first layer first, each as (outputs, inputs)."""
+    """A network of matrices with no biases and no activations: x ↦ W_L…W_1 x.
+
+    Call it on one example of shape (inputs,). To draw a start, use `aligned`, `random` or
+    `balanced`.
+
+    **Arguments:**
+
+    - `weights`: the matrices, first layer first. Each has the shape (outputs, inputs).
+
+    **Attributes:**
+
+    - `weights`: those matrices, as a tuple.
+    - `layers`: their number, L.
+    - `sizes`: the number of inputs, then each hidden width, then the number of outputs.
+
+    **Example:**
+
+    ```python
+    import numpy as np
+    from jaxcond import deep_linear
+
+    model = deep_linear.DeepLinear([np.ones((4, 2)), np.ones((3, 4))])
+    print(model.layers, model.sizes)  # 2 (2, 4, 3)
+    ```
+    """
 
     weights: tuple[Float[Array, "out in"], ...]
 
@@ -45,6 +69,12 @@ class DeepLinear(eqx.Module):
         return (self.weights[0].shape[1], *(weight.shape[0] for weight in self.weights))
 
     def product(self) -> Float[Array, "outputs inputs"]:
+        """Multiplies the layers out.
+
+        **Returns:**
+
+        The matrix W_L…W_1, shape (outputs, inputs).
+        """
         with full_products():
             return functools.reduce(jnp.matmul, reversed(self.weights))
 
@@ -66,11 +96,24 @@ class DeepLinear(eqx.Module):
         width: int | None = None,
         key: PRNGKeyArray,
     ) -> "DeepLinear":
-        """The start that the S-curve assumes: aligned with E[yxᵀ] and balanced.
+        """Builds the start that the S-curve assumes.
 
-        `a0` is each mode's strength: one number, or one per singular value in descending order.
-        Hidden layers have `width` units, by default the smaller of the two outer sizes, and `key`
-        rotates them.
+        It is aligned: each mode of E[yxᵀ] has its own path through the layers. It is also balanced:
+        a mode is equally strong in every layer.
+
+        **Arguments:**
+
+        - `x`, `y`: the data, of shapes (examples, inputs) and (examples, outputs).
+        - `layers`: the number of weight matrices, at most 100.
+        - `a0`: the modes' strength at the start. It is one number, or one for each mode in the
+          order of falling singular value.
+        - `width`: the units in each hidden layer. By default, the smaller of the numbers of inputs
+          and outputs.
+        - `key`: the random key, which rotates the hidden layers.
+
+        **Returns:**
+
+        A `DeepLinear`.
         """
         layers, data = count("layers", layers, most=MOST_LAYERS), Statistics.of(x, y)
         most, modes = int(min(data.cross_moment.shape)), len(data.singular_values)
@@ -92,7 +135,18 @@ class DeepLinear(eqx.Module):
 
     @staticmethod
     def random(sizes: Sequence[int], *, scale: float, key: PRNGKeyArray) -> "DeepLinear":
-        """Independent normal weights of deviation `scale`. `sizes` starts with the inputs."""
+        """Draws independent normal weights, which are neither aligned nor balanced.
+
+        **Arguments:**
+
+        - `sizes`: the number of inputs, then each hidden width, then the number of outputs.
+        - `scale`: the standard deviation of every weight.
+        - `key`: the random key.
+
+        **Returns:**
+
+        A `DeepLinear`.
+        """
         sizes, scale = _checked_sizes(sizes), positive("scale", scale, or_zero=True)
         generator = host_generator(key)
         shapes = [(after, before) for before, after in itertools.pairwise(sizes)]
@@ -102,9 +156,21 @@ class DeepLinear(eqx.Module):
     def balanced(
         sizes: Sequence[int], *, scale: float, imbalance: float = 0.0, key: PRNGKeyArray
     ) -> "DeepLinear":
-        """Two layers with W₂ᵀW₂ − W₁W₁ᵀ = `imbalance`·I, and a product of random directions.
+        """Draws two layers with W₂ᵀW₂ − W₁W₁ᵀ = λI, the start that `exact_two_layer` needs.
 
-        The product's singular values lie between `scale`/2 and `scale`.
+        The singular vectors of their product are random, so the start is not aligned.
+
+        **Arguments:**
+
+        - `sizes`: (inputs, hidden, outputs).
+        - `scale`: the product's nonzero singular values lie between `scale`/2 and `scale`.
+        - `imbalance`: λ, by default 0. A positive one needs hidden ≤ outputs, and a negative one
+          needs hidden ≤ inputs.
+        - `key`: the random key.
+
+        **Returns:**
+
+        A `DeepLinear`.
         """
         sizes, scale = _checked_sizes(sizes), positive("scale", scale, or_zero=True)
         imbalance, generator = float(real_array("imbalance", imbalance)), host_generator(key)

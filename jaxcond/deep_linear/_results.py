@@ -16,16 +16,45 @@ _SHOWN_MODES = 12
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """Each mode's measured and predicted strength at the stored steps.
+    """What `deep_linear.check` measured.
 
-    A half-time is when a mode reaches s/2: infinite if it never does (in the run, for the observed
-    one), and 0 if it starts there or above. `coupling` is the most that one mode's input drives any
-    other output. It is a share of the largest singular value. The gaps are the largest over every
-    step, each as a share of its own mode's singular value, or of its curve where that is higher:
-    `mode_errors` from the curve, `step_gap` between descent and the network's own gradient flow,
-    `flow_gap` between that flow and the curve. `mode_movements` is how far each curve moves, on
-    the same scale, and `movement` the largest. A time is the sum of the earlier steps' rates, which
-    in a long default run rise from `learning_rate` to `last_learning_rate`.
+    Modes are in the order of falling singular value. A gap is a share of its mode's singular value,
+    or of the mode's curve where that is higher. The largest gaps are taken over every step, and not
+    only over the stored ones.
+
+    **Attributes:**
+
+    - `layers`: the number of weight matrices.
+    - `learning_rate`: the rate of the first step.
+    - `last_learning_rate`: the rate of the last step. It is higher only in a long default run.
+    - `steps`: the steps at which the modes were stored, shape (stored,).
+    - `times`: the time at each of those, which is the sum of the earlier steps' rates.
+    - `singular_values`: the strength s that each mode should reach, shape (modes,).
+    - `modes`: the measured strengths, shape (stored, modes).
+    - `predicted`: the strengths on the S-curves, shape (stored, modes).
+    - `predicted_half_times`: when each curve reaches s/2, shape (modes,). It is 0 if the curve
+      starts there or above, and ∞ if it never gets there.
+    - `observed_half_times`: the same for the run. It is ∞ if the run ends first.
+    - `mode_errors`: each mode's largest gap from its curve, shape (modes,).
+    - `step_gap`: the largest gap between the run and the network's own gradient flow.
+    - `flow_gap`: the largest gap between that flow and the curves.
+    - `mode_movements`: how far each curve moves in the run, on the scale of a gap, shape (modes,).
+    - `movement`: the largest of those.
+    - `coupling`: the most that one mode's input drives any other output, as a share of the largest
+      singular value. The theory has it at 0.
+    - `diverged_at`: the first step at which a mode was not finite, or `None`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import deep_linear
+
+    x, y = deep_linear.examples.hierarchy(levels=1)
+    model = deep_linear.DeepLinear.aligned(x, y, layers=2, a0=0.01, key=jax.random.key(0))
+    details = deep_linear.check(model, x, y).details
+    print(details.observed_half_times.round(1))  # [2. 3.]
+    ```
     """
 
     layers: int
@@ -73,10 +102,10 @@ class CheckDetails(AbstractDetails):
         total = len(self.singular_values)
         columns = {
             "mode": range(1, total + 1),
-            "singular value": self.singular_values,
+            "singular value s": self.singular_values,
             "start": self.modes[0],
             "end": self.modes[-1],
-            "half-time predicted": self.predicted_half_times,
+            "predicted time to s/2": self.predicted_half_times,
             "observed": self.observed_half_times,
             "largest gap": self.mode_errors,
         }

@@ -27,12 +27,40 @@ def exact_two_layer(
     y: Float[ArrayLike, "examples outputs"],
     times: Float[ArrayLike, " times"],
 ) -> Float[Array, "times outputs inputs"]:
-    """W₂W₁ under gradient flow, for whitened `x` and W₂ᵀW₂ − W₁W₁ᵀ = λI.
+    """Predicts the whole product W₂W₁ of a two-layer network, from a start that is not aligned.
 
-    With Q = [W₁ᵀ; W₂], Σ = E[yxᵀ], F = [[−λI/2, Σᵀ], [Σ, λI/2]] and φ(f) = (e^{2ft} − 1)/(2f),
-    QQᵀ(t) = e^{Ft}Q₀[I + Q₀ᵀφ(F)Q₀]⁻¹Q₀ᵀe^{Ft} (after Fukumizu 1998, Braun et al. 2022, Dominé et
-    al. 2024). It is evaluated so that no time overflows, ∞ included. Derivatives are exact up to
-    ‖F‖·t = 768; later they exist where the flow has settled by then, and are NaN otherwise.
+    It is the exact gradient flow on ½·mean‖y − W₂W₁x‖². The inputs must be whitened, and the start
+    must be λ-balanced: W₂ᵀW₂ − W₁W₁ᵀ = λI. Anything else raises `InputError`, as does a first layer
+    that reaches outside the inputs' span. Traced arrays cannot be checked for that.
+
+    With Q = [W₁ᵀ; W₂], Σ = E[yxᵀ], F = [[−λI/2, Σᵀ], [Σ, λI/2]] and φ(f) = (e^{2ft} − 1)/(2f), the
+    flow is `QQᵀ(t) = e^{Ft}Q₀[I + Q₀ᵀφ(F)Q₀]⁻¹Q₀ᵀe^{Ft}` (after Fukumizu 1998, Braun et al. 2022,
+    Dominé et al. 2024). It is evaluated so that no time overflows. Derivatives are exact up to
+    ‖F‖·t = 768. Later they exist if the flow has settled by then, and are NaN otherwise.
+
+    **Arguments:**
+
+    - `model`: a `DeepLinear` of two layers at its start, such as `DeepLinear.balanced` draws.
+    - `x`: the whitened inputs, shape (examples, inputs).
+    - `y`: the targets, shape (examples, outputs).
+    - `times`: learning rate × steps, shape (times,). Each is at least 0, and may be infinite.
+
+    **Returns:**
+
+    W₂W₁ at each time, shape (times, outputs, inputs).
+
+    **Example:**
+
+    ```python
+    import jax
+    import numpy as np
+    from jaxcond import deep_linear
+
+    x, y = deep_linear.examples.hierarchy(levels=1)
+    model = deep_linear.DeepLinear.balanced([2, 2, 3], scale=0.1, key=jax.random.key(0))
+    products = deep_linear.exact_two_layer(model, x, y, [0.0, 1.0, np.inf])
+    print(np.allclose(products[-1], y.T @ x / len(x), atol=1e-3))  # True
+    ```
     """
     if not isinstance(model, DeepLinear) or model.layers != 2:
         raise InputError("`model` must be a DeepLinear of two layers.")

@@ -67,41 +67,53 @@ def check(
     trainable: PyTree | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Is the update unbiased for ∇J? Is it a gradient at all? Does it still raise J?
+    """Checks whether a policy-gradient update is, on average, the gradient of the objective J.
 
-    Without an `estimator` the update is `reinforce`, with or without γ^t, and the answers are
-    exact. `estimator(policy, episodes, key)` gets `batch_size` episodes at a time and returns the
-    ascent direction. It is judged by sampling, at the false-alarm rate `level`.
+    J = E[Σ_t γ^t r_t] is the expected discounted return. The report also says whether the update is
+    the gradient of anything, and whether it still raises J.
 
-    The whole update and each parameter's share of it must be within the `tolerance`. `error` is
-    ‖expected update − ∇J‖/‖∇J‖, or a parameter's own error where only that is too large.
+    Without an `estimator`, the update is `reinforce`, and on an `MDP` the answers are exact. Your
+    own estimator is judged by sampling. On a `Simulator`, ∇J is sampled too, and its noise enters
+    the verdict.
 
-    Episodes are cut at `steps`, by default late enough not to matter. `episodes` counts all that
-    are drawn. For a user's estimator it is by default 100,000, and up to 2,000,000 more if needed.
-
-    For a `Simulator`, ∇J is sampled too, on as many independent episodes of the full horizon, and
-    its error enters the verdict.
+    The report's `error` is ‖expected update − ∇J‖/‖∇J‖. Each parameter must be within the tolerance
+    as well. If only one parameter is too far off, `error` is that parameter's.
 
     **Arguments:**
 
-    - `mdp`: an `MDP` or a `Simulator`.
-    - `policy`: the policy at which the update is judged.
-    - `gamma_t`: whether `reinforce` keeps the γ^t, where there is no `estimator`.
-    - `estimator`, `batch_size`: your own update, and the episodes that it gets at a time.
-    - `up_to_scale`: ask only for a positive multiple of ∇J. `error` is then the sine of the angle.
-    - `episodes`, `steps`: how many episodes are drawn, and where they are cut.
-    - `key`: the random key.
-    - `tolerance`, `level`: the relative bias allowed, and the false-alarm rate.
-    - `trainable`: an equinox filter spec for the policy's parameters.
-    - `progress`: called with the samples drawn and their total.
+    - `mdp`: the environment, an `MDP` or a `Simulator`.
+    - `policy`: the policy at which the update is judged. It maps a state to logits. In a
+      `Simulator`, it may return a tuple (mean, log deviation) instead.
+    - `gamma_t`: whether `reinforce` weights step t by γ^t. The default is `True`. It is ignored if
+      you give an `estimator`.
+    - `estimator`: your own update, `estimator(policy, episodes, key)`. It gets `Episodes`, and
+      returns the direction of ascent as a pytree like the policy. JAX must be able to trace it.
+    - `up_to_scale`: if `True`, any positive multiple of ∇J holds. `error` is then the sine of the
+      angle between the two. The default is `False`.
+    - `episodes`: how many episodes are drawn in all. For your estimator on an `MDP` the default is
+      100,000, and a second round draws up to about 2,000,000 if those leave it undecided. On a
+      `Simulator`, the first round has 2,000 to 100,000.
+    - `batch_size`: how many episodes the estimator gets in one call. The default is 1.
+    - `steps`: the step at which episodes are cut. By default it is late enough not to matter.
+    - `key`: the random key. By default a fixed one, so that a check repeats exactly.
+    - `tolerance`: the largest error that still holds. The default is 0.05.
+    - `level`: how often a sampled verdict may be "breaks" wrongly. The default is 0.01.
+    - `trainable`: an equinox filter spec that selects the policy's parameters. By default, all its
+      inexact arrays.
+    - `progress`: a function that is called with the number of batches drawn and their total.
 
-    **Returns:** a `Report` with `CheckDetails`. `details.multiple` is the factor along ∇J.
+    **Returns:**
+
+    A `Report` whose `details` are `CheckDetails`.
+
+    **Example:**
 
     ```python
     from jaxcond import policy
 
     mdp, start = policy.examples.not_a_gradient()
-    print(policy.check(mdp, start, gamma_t=False).verdict)  # breaks
+    report = policy.check(mdp, start, gamma_t=False)
+    print(report.verdict, report.details.cause)  # breaks no_gamma_t
     ```
     """
     tolerance, level = positive("tolerance", tolerance), positive("level", level, below=0.5)
@@ -119,7 +131,7 @@ def check(
         Report.of,
         topic="policy",
         claim=f"At this policy, the expected update of {'the estimator' if estimator else subject} "
-        f"is {wanted}, to within {100 * tolerance:.3g}%.",
+        f"is {wanted}, to within {100 * tolerance:.3g}%. J is the expected discounted return.",
         tolerance=tolerance,
         dtype=coarsest_dtype(parameters),
         causes=("horizon", *_CAUSES),

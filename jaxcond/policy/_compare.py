@@ -47,11 +47,37 @@ def compare(
     key: PRNGKeyArray | None = None,
     **options: Any,
 ) -> Report:
-    """`check` with and without γ^t, then training under each, and each form's variance.
+    """Shows the policy gradient with and without γ^t side by side, in one report.
 
-    The verdict is on the update that `gamma_t` names, or on an `estimator` among the `options`,
-    which go to `check`. Training is plain ascent on the exact updates, by default with a first step
-    of length at most 0.1.
+    It runs `check` on both updates. Then it trains under each, by plain ascent on the exact update.
+    It also measures the variance of each form of `reinforce`.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP`.
+    - `policy`: the policy at which the updates are judged, and from which training starts.
+    - `gamma_t`: which update the verdict is on. By default, the one with γ^t.
+    - `training_steps`: how many updates each training run takes. The default is 300.
+    - `learning_rate`: the rate of both runs. By default each gets its own, so that its first step
+      has a length of at most 0.1.
+    - `key`: the random key. By default a fixed one.
+    - `**options`: further arguments for `check`. If an `estimator` is among them, the verdict is on
+      it.
+
+    **Returns:**
+
+    A `Report` whose `details` are `ComparisonDetails`. If J is not finite, there is nothing to
+    compare, and the result is the undecided report of `check`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    report = policy.compare(mdp, start)
+    print(report.details.verdicts)  # {'with γ^t': 'holds', 'without γ^t': 'breaks'}
+    ```
     """
     key = key_or_default(key)
     training_steps = count("training_steps", training_steps, most=MOST_UPDATES)
@@ -95,7 +121,10 @@ def compare(
         points=points,
         fields=fields,
     )
-    reason = f"{chosen.reason} And {_NAMES[not gamma_t]}? {other.reason}"
+    judged = "the estimator" if estimator else _NAMES[bool(gamma_t)]
+    reason = (
+        f"{judged.capitalize()}: {chosen.reason} {_NAMES[not gamma_t].capitalize()}: {other.reason}"
+    )
     return chosen.with_details(details, reason=reason)
 
 

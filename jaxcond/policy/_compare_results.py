@@ -14,10 +14,34 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class ComparisonDetails(AbstractDetails):
-    """Everything by the name of its update, `"with γ^t"` or `"without γ^t"`.
+    """What `compare` measured for the two updates.
 
-    `objectives` is J at `steps` of exact ascent. `variances` is one episode's total variance for
-    each form of the estimator. `fields` has, for two parameters, the update at each of `points`.
+    The dictionaries are keyed by the update's name, `"with γ^t"` or `"without γ^t"`. An update that
+    is infinite is left out of `learning_rates`, `objectives` and `fields`.
+
+    **Attributes:**
+
+    - `updates`: the `CheckDetails` of each update.
+    - `verdicts`: whether each is ∇J: `"holds"`, `"breaks"` or `"undecided"`.
+    - `failed`: the names of the conditions that each fails.
+    - `learning_rates`: the rate at which each was trained.
+    - `steps`: the training steps at which J was stored, shape (stored,).
+    - `objectives`: J at those steps under each update, shape (stored,).
+    - `variances`: the variance of one episode's update, summed over the parameters. It is keyed
+      first by the form of the estimator, such as `"reward-to-go"`, and then by the update.
+    - `points`: a grid of parameter values around the policy, shape (points, 2). It is `None` unless
+      the policy has exactly two parameters, both finite.
+    - `fields`: each expected update at those points, shape (points, 2). It is empty without them.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    details = policy.compare(mdp, start).details
+    print(details.failed["without γ^t"])  # ('unbiased', 'conservative')
+    ```
     """
 
     updates: dict[str, CheckDetails]
@@ -41,13 +65,13 @@ class ComparisonDetails(AbstractDetails):
             axes.quiver(
                 *np.asarray(self.points).T, *field.T, color=f"C{index}", label=name, **style
             )
-        axes.set(title="The two vector fields", xlabel="θ₁", ylabel="θ₂")
+        axes.set(title="The two updates around the policy", xlabel="θ₁", ylabel="θ₂")
         axes.legend(loc="lower left", fontsize="small")
 
     def _draw_training(self, axes: "Axes") -> None:
         for name, curve in self.objectives.items():
             axes.plot(self.steps, curve, label=name)
-        axes.set(title="J under exact updates", xlabel="step", ylabel="J")
+        axes.set(title="Training by exact updates", xlabel="step", ylabel="expected return J")
         axes.legend(frameon=False)
 
     def _draw_samples(self, axes: "Axes") -> None:
@@ -55,7 +79,7 @@ class ComparisonDetails(AbstractDetails):
             if details.samples is not None:
                 axes.loglog(*details.samples.convergence(), label=name)
         axes.set(
-            title="Sample means close on their exact values",
+            title="Sample mean against its exact value",
             xlabel="episodes",
             ylabel="relative error",
         )
@@ -71,14 +95,14 @@ class ComparisonDetails(AbstractDetails):
         ends = {name: f"{curve[-1]:.6g}" for name, curve in self.objectives.items()}
         rows = [
             row("is it ∇J?", self.verdicts.get),
-            row("failed", lambda name: ", ".join(self.failed[name]) or None),
+            row("failed conditions", lambda name: ", ".join(self.failed[name]) or None),
             field("relative bias", "relative_bias"),
             field("cosine with ∇J", "cosine"),
             field("asymmetry of the Jacobian", "asymmetry"),
-            field("steps per sampled episode", "steps"),
-            field("bias from that cut", "cut_bias"),
+            field("steps in sampled episodes", "steps"),
+            field("bias from cutting them there", "cut_bias"),
             row("J at the start", lambda name: f"{self.updates[name].objective:.6g}"),
-            row(f"J after {self.steps[-1]} exact steps", ends.get),
+            row(f"J after {self.steps[-1]} exact updates", ends.get),
             row("their learning rate", self.learning_rates.get),
         ]
         forms = [[form, *by_name.values()] for form, by_name in self.variances.items()]

@@ -49,7 +49,7 @@ def judge_exact(
     ):
         cause = "no_gamma_t"
         remedy = (
-            "Without γ^t, states count by their undiscounted visits. Weight step t's term by γ^t."
+            "Without γ^t, late steps count for more than they do in J. Weight step t's term by γ^t."
         )
     elif bias > tolerance and (details.cut_bias or 0) > tolerance / 2 and steps is not None:
         cause, remedy = "cut", "The cut biases the update. Raise `steps`."
@@ -60,7 +60,7 @@ def judge_exact(
         "ascends": _ascends(None if angle is None else angle > 0, angle),
     }
     details = dataclasses.replace(details, relative_bias=bias, cosine=angle, cause=cause)
-    reason = f"The exact expected update differs from ∇J by {bias:.3g} of its norm."
+    reason = f"The exact expected update is {100 * bias:.3g}% away from ∇J."
     if up_to_scale and factor is not None:
         where = "" if coordinate is None else f" at {exact.layout.coordinate(coordinate)}"
         rest = f". With it divided out, the exact expected update is off by {bias:.3g}{where}."
@@ -130,7 +130,8 @@ def ascends_by_samples(samples: UnbiasedDetails, angle: float | None, level: flo
 def _ascends(holds: bool | None, angle: float | None) -> Condition:
     message = {
         True: "A small step along the expected update raises J.",
-        False: "A small step along the expected update lowers J: training makes the policy worse.",
+        False: "A small step along the expected update lowers J: training makes the policy worse. "
+        "Check its sign, and remove its bias.",
         None: "The sign of the update along ∇J is not known.",
     }[holds]
     return Condition(holds, angle, 0.0, "necessary", message)
@@ -163,7 +164,8 @@ def conservative(symmetry: Report | None, is_gradient: bool) -> Condition:
     condition = symmetry.conditions["symmetric_jacobian"]
     message = {
         True: "The expected update has a symmetric Jacobian, so it is the gradient of something.",
-        False: "The Jacobian of the expected update is not symmetric: it optimises no objective.",
+        False: "The Jacobian of the expected update is not symmetric, so it is the gradient of no "
+        "objective. Remove its bias.",
         None: condition.message,
     }[condition.holds]
     return dataclasses.replace(condition, role="necessary", message=message)
@@ -174,6 +176,6 @@ def positive_probabilities(least: float) -> Condition:
     if least == 0:
         message = (
             "An action has probability 0. It is never tried, so the gradient cannot show what it "
-            "would pay. That is harmless if you masked it on purpose."
+            "would pay. Give it a moderate logit, unless you masked it on purpose."
         )
     return Condition(least > 0, least, 0.0, "assumption", message)

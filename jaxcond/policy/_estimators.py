@@ -38,18 +38,44 @@ def reinforce(
     gae_lambda: float | None = None,
     trainable: PyTree | None = None,
 ) -> PyTree:
-    """The mean over episodes of Σ_t γ^t·Ψ_t·∇log π(a_t|s_t), as a pytree like the policy.
+    """Estimates the policy gradient from sampled episodes, by REINFORCE.
 
-    `gamma_t=False` drops the γ^t. `form` chooses Ψ_t:
+    The update is the mean over episodes of Σ_t γ^t·Ψ_t·∇log π(a_t|s_t). The weight Ψ_t says how
+    good step t turned out. By default it is the reward-to-go, G_t = Σ_k γ^k r_{t+k}.
 
-    - `"reward_to_go"`: G_t = Σ_k γ^k r_{t+k}.
-    - `"trajectory"`: G₀/γ^t, so that with γ^t the update is G₀·Σ_t ∇log π.
-    - `"past"`: the difference of those two, which has mean 0.
+    **Arguments:**
 
-    A `baseline` V, one value per state or a function of the state, is subtracted from Ψ_t. With
-    `gae_lambda` as well, Ψ_t = Σ_k (γλ)^k δ_{t+k}, where δ_t = r_t + γV(s_{t+1}) − V(s_t)
-    (Schulman et al. 2016). That is unbiased if V is the true value, and it alone makes up for an
-    episode that was cut.
+    - `policy`: the policy that the episodes were drawn from.
+    - `episodes`: `Episodes`, as `rollout` returns them.
+    - `discount`: γ, from 0 to 1.
+    - `gamma_t`: whether step t is weighted by γ^t. The default, `True`, is unbiased for ∇J.
+    - `form`: the choice of Ψ_t. `"reward_to_go"`, the default, is G_t. `"trajectory"` is G₀/γ^t, so
+      that with γ^t the update is G₀·Σ_t ∇log π. `"past"` is the difference of those two, whose
+      update has mean 0.
+    - `baseline`: a value V that is subtracted from Ψ_t. It is an array of shape (states,), or a
+      function of one state. By default there is none.
+    - `gae_lambda`: λ, from 0 to 1, for generalised advantage estimation (Schulman et al. 2016). It
+      needs a `baseline` and the default `form`. Then Ψ_t = Σ_k (γλ)^k δ_{t+k}, with δ_t = r_t +
+      γV(s_{t+1}) − V(s_t). That is unbiased if V is the true value. It is the only form that makes
+      up for the rewards after a cut.
+    - `trainable`: an equinox filter spec that selects the policy's parameters. By default, all its
+      inexact arrays.
+
+    **Returns:**
+
+    The direction of ascent, as a pytree like the policy. Negate it for an optax optimizer.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    drawn = policy.rollout(mdp, start, episodes=100, steps=2, key=jax.random.key(0))
+    update = policy.reinforce(start, drawn, mdp.discount)
+    print(update.weights.shape)  # (2,)
+    ```
     """
     form, discount = one_of("form", form, FORMS), checked_discount(discount)
     if not _is_aligned(episodes):

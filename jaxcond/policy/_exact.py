@@ -222,9 +222,28 @@ def require_finite(faults: Faults) -> None:
 
 
 def objective(mdp: MDP, policy: Policy) -> Float[Array, ""]:
-    """J = E[Σ_t γ^t r_t], by a linear solve, or by backward recursion with a horizon.
+    """Computes the expected discounted return, J = E[Σ_t γ^t r_t], without sampling.
 
-    If γ = 1 and rewards go on forever, this raises `InputError`; under `jit` it gives ±∞.
+    It solves a linear system, or recurses backwards if the MDP has a horizon. If γ = 1 and rewards
+    go on forever, it raises `InputError`; under `jit` it gives ±∞.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP`.
+    - `policy`: a function or module from a state's index to logits.
+
+    **Returns:**
+
+    J, a scalar array that is differentiable in the policy.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    print(f"{policy.objective(mdp, start):.3f}")  # 0.125
+    ```
     """
     total, _, faults = evaluate(checked_mdp(mdp), policy)
     require_finite(faults)
@@ -232,7 +251,29 @@ def objective(mdp: MDP, policy: Policy) -> Float[Array, ""]:
 
 
 def values(mdp: MDP, policy: Policy) -> PerState:
-    """The expected return from each state, with the whole horizon ahead."""
+    """Computes the expected discounted return from each state, without sampling.
+
+    If the MDP has a horizon, each state has the whole of it ahead. The result can serve as the
+    `baseline` of `reinforce`. It raises `InputError` where `objective` does.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP`.
+    - `policy`: a function or module from a state's index to logits.
+
+    **Returns:**
+
+    The values, shape (states,).
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    print(f"{policy.values(mdp, start)[1]:.2f}")  # 0.50
+    ```
+    """
     _, state_values, faults = evaluate(checked_mdp(mdp), policy)
     require_finite(faults)
     return state_values
@@ -241,11 +282,33 @@ def values(mdp: MDP, policy: Policy) -> PerState:
 def exact_gradient(
     mdp: MDP, policy: Policy, *, gamma_t: bool = True, trainable: PyTree | None = None
 ) -> PyTree:
-    """E[Σ_t γ^t G_t ∇log π(a_t|s_t)] = ∇J, from state occupancies, as a pytree like the policy.
+    """Computes the expected update of REINFORCE, without sampling.
 
-    With `gamma_t=False`, the expected update without γ^t, which in general is the gradient of
-    nothing (Nota and Thomas 2020). Where that is infinite, this raises `InputError`; under `jit` it
-    gives ∞.
+    With γ^t, that is E[Σ_t γ^t G_t ∇log π(a_t|s_t)] = ∇J. Without it, the update is in general not
+    the gradient of anything (Nota and Thomas 2020). If the update is infinite, this raises
+    `InputError`; under `jit` it gives ∞.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP`.
+    - `policy`: a module from a state's index to logits.
+    - `gamma_t`: whether step t is weighted by γ^t. The default is `True`.
+    - `trainable`: an equinox filter spec that selects the policy's parameters. By default, all its
+      inexact arrays.
+
+    **Returns:**
+
+    The direction of ascent, as a pytree like the policy.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    print(f"{policy.exact_gradient(mdp, start).weights[1]:.4f}")  # 0.0625
+    print(f"{policy.exact_gradient(mdp, start, gamma_t=False).weights[1]:.4f}")  # 0.1250
+    ```
     """
     parts = split_parameters(policy, trainable)
     update, faults, _ = expected_update(checked_mdp(mdp), *parts, bool(gamma_t))

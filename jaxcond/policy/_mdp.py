@@ -16,12 +16,41 @@ MOST_STEPS = 10**6
 
 @final
 class MDP(eqx.Module):
-    """A finite Markov decision process, with the objective J = E[Σ_t γ^t r_t].
+    """A finite Markov decision process: an environment that is given by its tables.
 
-    `transitions` is [state, action, next state], and `rewards` is [state, action] or like
-    `transitions`. `start` is a distribution over states. `terminal` masks the states in which
-    nothing more happens; their rows are ignored. `discount` may be 1 where episodes end. With a
-    `horizon`, J counts only that many steps.
+    Its objective is the expected discounted return, J = E[Σ_t γ^t r_t]. The tables let J and its
+    gradient be computed exactly. For an environment that is given by code, use `Simulator`.
+
+    **Arguments:**
+
+    - `transitions`: the probability of each next state, shape (states, actions, states). Each row
+      must sum to 1 within 1e-5.
+    - `rewards`: the reward of each action, shape (states, actions), or of each transition, shape
+      (states, actions, states).
+    - `start`: the probability of each first state, shape (states,).
+    - `discount`: γ, from 0 to 1. It may be 1 if episodes end.
+    - `terminal`: a mask of the states in which an episode is over, shape (states,). Their
+      transitions and rewards are ignored. By default there are none.
+    - `horizon`: the number of steps that J counts. By default, all of them.
+
+    **Attributes:**
+
+    - `states`, `actions`: how many there are of each.
+    - `transitions`: the probabilities as a dense array, shape (states, actions, states).
+    - `rewards`: the expected reward of each action, shape (states, actions).
+    - `start`, `discount`, `terminal`, `horizon`: as above.
+    - `outcomes`: internal. It holds the tables as short lists.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    # In state 0, action 0 pays 1 and stays. Action 1 moves to state 1, which ends the episode.
+    transitions = [[[1, 0], [0, 1]], [[0, 1], [0, 1]]]
+    mdp = policy.MDP(transitions, [[1, 0], [0, 0]], [1, 0], 0.9, terminal=[False, True])
+    print(mdp.states, mdp.actions)  # 2 2
+    ```
     """
 
     outcomes: Outcomes
@@ -56,7 +85,21 @@ class MDP(eqx.Module):
 
     @staticmethod
     def from_gymnasium(env: Any, discount: float, *, horizon: int | None = None) -> "MDP":
-        """A toy-text environment's own table. Wrappers are ignored, its step limit among them."""
+        """Reads the table of a gymnasium environment such as FrozenLake, CliffWalking or Taxi.
+
+        Each outcome keeps its own reward and its own ending. Wrappers are ignored, and so is the
+        step limit, which is one of them.
+
+        **Arguments:**
+
+        - `env`: the environment, as `gymnasium.make` returns it.
+        - `discount`: γ, from 0 to 1.
+        - `horizon`: the number of steps that J counts. By default, all of them.
+
+        **Returns:**
+
+        An `MDP`.
+        """
         outcomes, terminal, start = from_gymnasium(env)
         return MDP(outcomes, None, start, discount, terminal=terminal, horizon=horizon)
 
@@ -85,7 +128,16 @@ class MDP(eqx.Module):
         return (self.outcomes.probabilities * self.outcomes.rewards).sum(axis=2)
 
     def cut_at(self, steps: int) -> "MDP":
-        """The same process, with a horizon of at most `steps`."""
+        """Gives the same process with a horizon of at most `steps`.
+
+        **Arguments:**
+
+        - `steps`: the new horizon. If the present one is shorter, it stays.
+
+        **Returns:**
+
+        A new `MDP`.
+        """
         cut, shortest = copy.copy(self), min(count("steps", steps), self.horizon or steps)
         object.__setattr__(cut, "horizon", count("horizon", shortest, most=MOST_STEPS))
         return cut

@@ -105,8 +105,9 @@ def from_gymnasium(env: Any) -> tuple[Outcomes, np.ndarray, np.ndarray]:
     table, start = getattr(core, "P", None), getattr(core, "initial_state_distrib", None)
     if table is None or start is None or getattr(core, "fickle_passenger", False):
         raise InputError(
-            f"{env} does not publish its whole dynamics as `P` and `initial_state_distrib`, as "
-            "FrozenLake, CliffWalking and Taxi do. Build an `MDP` from arrays, or a `Simulator`."
+            f"{type(core).__name__} does not publish its whole dynamics as `P` and "
+            "`initial_state_distrib`, as FrozenLake, CliffWalking and Taxi do. Build an `MDP` from "
+            "arrays, or a `Simulator`."
         )
     lists = [[table[s][a] for a in range(len(table[s]))] for s in range(len(table))]
     most = max(len(outcomes) for row in lists for outcomes in row)

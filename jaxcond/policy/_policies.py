@@ -34,7 +34,29 @@ def _row(features: FixedArray, state: Int[Array, ""], dtype: Any) -> Array:
 
 @final
 class TabularPolicy(eqx.Module):
-    """One logit for each state and action. A logit of −∞ masks its action."""
+    """A policy with one parameter for each state and action.
+
+    Called with a state's index, it returns that state's logits. Their softmax gives the
+    probabilities of the actions.
+
+    **Arguments:**
+
+    - `logits`: the parameters, shape (states, actions). A logit of −∞ masks its action.
+
+    **Attributes:**
+
+    - `logits`: the parameters.
+    - `states`: the number of states.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    actor = policy.TabularPolicy([[0.0, 1.0], [2.0, 0.0], [0.0, 0.0]])
+    print(actor(1))  # [2. 0.]
+    ```
+    """
 
     logits: Float[AnyArray, "states actions"]
 
@@ -55,7 +77,29 @@ class TabularPolicy(eqx.Module):
 
 @final
 class LinearPolicy(eqx.Module):
-    """Logits `features[state] @ weights`, which ties parameters across states."""
+    """A policy whose logits are `features[state] @ weights`, so that states share parameters.
+
+    **Arguments:**
+
+    - `features`: a fixed vector for each state and action, shape (states, actions, size).
+    - `weights`: the parameters, shape (size,).
+
+    **Attributes:**
+
+    - `weights`: the parameters.
+    - `states`: the number of states.
+    - `features`: internal. It keeps the features out of the parameters.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    # In all three states, one weight is the logit of the first action.
+    actor = policy.LinearPolicy([[[1.0], [0.0]]] * 3, weights=[2.0])
+    print(actor(1))  # [2. 0.]
+    ```
+    """
 
     weights: Float[AnyArray, " size"]
     features: FixedArray = eqx.field(static=True)
@@ -80,7 +124,34 @@ class LinearPolicy(eqx.Module):
 
 @final
 class MLPPolicy(eqx.Module):
-    """An MLP on fixed `features`, [states, size]. A number of states means one-hot features."""
+    """A policy whose logits come from a small neural network on each state's features.
+
+    **Arguments:**
+
+    - `features`: a fixed vector for each state, shape (states, size). Give the number of states
+      instead for one-hot features.
+    - `actions`: the number of actions.
+    - `width`: the units in each hidden layer. The default is 32.
+    - `depth`: the number of hidden layers. The default is 1.
+    - `activation`: a name or a function, as for `nn.MLP`. The default is `"tanh"`.
+    - `key`: the random key for the weights.
+
+    **Attributes:**
+
+    - `network`: the `nn.MLP`, which holds the parameters.
+    - `states`: the number of states.
+    - `features`: internal. It keeps the features out of the parameters.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import policy
+
+    actor = policy.MLPPolicy(3, actions=2, width=8, key=jax.random.key(0))
+    print(actor(1).shape)  # (2,)
+    ```
+    """
 
     network: MLP
     features: FixedArray | None = eqx.field(static=True)

@@ -15,17 +15,41 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckDetails(AbstractDetails):
-    """Vectors are flat, in the order of the policy's leaves, and gaps are as a report's `error`.
+    """What `policy.check` measured.
 
-    `update` is the expected update: exact for ours (`is_exact`), the sample mean for a user's.
-    `asymmetry` is |Jᵢⱼ − Jⱼᵢ| for the least symmetric pair in its Jacobian J, and `cut_bias` is
-    what cutting episodes at `steps` changes. `cause` is `"no_gamma_t"`, `"multiple"`, `"cut"` or
-    `None`. `samples` compares sampled updates with their exact mean, or for a user's estimator with
-    ∇J. `multiple` is the update's component along ∇J, in units of ∇J: the factor that
-    `up_to_scale` leaves free.
+    Vectors are flat, with the policy's parameters in the order of its leaves. A field is `None`
+    where it could not be measured. If J is not finite, only `objective` is measured.
 
-    For a simulator, `gradient` is sampled too, with the error `samples.reference_error`, and
-    `objective` is the mean return of 256 episodes.
+    **Attributes:**
+
+    - `objective`: J, the expected discounted return. For a `Simulator`, the mean of 256 episodes.
+    - `gradient`: ∇J, shape (size,). For a `Simulator` it is sampled, and its standard error is
+      `samples.reference_error`.
+    - `update`: the expected update, shape (size,).
+    - `is_exact`: whether `update` is exact, as it is for `reinforce` on an `MDP`. Otherwise it is a
+      sample mean.
+    - `relative_bias`: the gap between `update` and ∇J, which is the report's `error`.
+    - `cosine`: the cosine of the angle between the two.
+    - `multiple`: an `Estimate` of the update's component along ∇J, in units of ∇J. It is the factor
+      that `up_to_scale` leaves free.
+    - `cause`: the known mistake that the update matches: `"no_gamma_t"`, `"cut"`, `"multiple"`, or
+      `None`.
+    - `asymmetry`: |Aᵢⱼ − Aⱼᵢ| for the least symmetric pair in the Jacobian A of the expected
+      update. It is 0 for a gradient.
+    - `steps`: the step at which sampled episodes were cut.
+    - `cut_bias`: how much that cut changes the update, on the scale of `relative_bias`.
+    - `samples`: `probes.UnbiasedDetails` on the sampled updates. They are compared with `update` if
+      that is exact, and otherwise with ∇J.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    details = policy.check(mdp, start, gamma_t=False).details
+    print(details.gradient.round(4), details.update.round(4))  # [0.0625 0.0625] [0.0625 0.125 ]
+    ```
     """
 
     objective: float
@@ -52,14 +76,14 @@ class CheckDetails(AbstractDetails):
 
     def tables(self) -> list[Table]:
         facts = {
-            "J": f"{self.objective:.6g}",
+            "expected return J": f"{self.objective:.6g}",
             "‖∇J‖": None if self.gradient is None else np.linalg.norm(self.gradient),
             "relative bias from ∇J": self.relative_bias,
             "cosine with ∇J": self.cosine,
             "factor along ∇J": self.multiple if self.is_exact else None,
             "asymmetry of the Jacobian": self.asymmetry,
-            "steps per episode": self.steps,
-            "bias from that cut": self.cut_bias,
+            "steps in sampled episodes": self.steps,
+            "bias from cutting them there": self.cut_bias,
         }
         title = f"The samples, against {'the exact update' if self.is_exact else '∇J'}"
         sampled = self.samples.tables() if self.samples else []

@@ -20,11 +20,32 @@ _FEW_CHOICES = 16
 
 
 class Episodes(NamedTuple):
-    """`mask` is true at the steps that happened; after them, rewards are 0 and the state stays.
+    """A batch of episodes, padded to one length, as `rollout` returns it and estimators take it.
 
-    `terminated` is true at the step that ended an episode or met the MDP's horizon. An episode that
-    merely ran out of `steps` has none. A simulator's states and actions keep their own structure,
-    after the two leading axes.
+    Every array begins with the axes (episodes, steps). For an `MDP`, states and actions are
+    indices. A `Simulator`'s states and actions keep their own structure after those two axes.
+
+    **Attributes:**
+
+    - `states`: the state before each step.
+    - `actions`: the action taken there.
+    - `rewards`: the reward for that step, not discounted.
+    - `next_states`: the state after the step.
+    - `terminated`: true at the step that ended an episode or met the horizon. An episode that only
+      ran out of `steps` has no such step.
+    - `mask`: true at the steps that happened. After those, rewards are 0 and the state stays.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    drawn = policy.rollout(mdp, start, episodes=100, steps=2, key=jax.random.key(0))
+    lengths = drawn.mask.sum(axis=1)
+    print(lengths.min(), lengths.max())  # 1 2
+    ```
     """
 
     states: PyTree[Shaped[Array, "episodes steps ..."]]
@@ -38,7 +59,32 @@ class Episodes(NamedTuple):
 def rollout(
     mdp: MDP | Simulator, policy: Policy, *, episodes: int, steps: int, key: PRNGKeyArray
 ) -> Episodes:
-    """Independent episodes of at most `steps` steps, each outcome with its own reward."""
+    """Draws independent episodes by following a policy.
+
+    **Arguments:**
+
+    - `mdp`: the environment, an `MDP` or a `Simulator`.
+    - `policy`: a function or module from a state to logits. In a `Simulator`, it may return a tuple
+      (mean, log deviation) instead.
+    - `episodes`: how many episodes to draw.
+    - `steps`: the length of the arrays. A longer episode is cut, and a shorter one is padded.
+    - `key`: the random key.
+
+    **Returns:**
+
+    `Episodes`. Their rewards are those of the outcomes that were drawn, and not expected ones.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    drawn = policy.rollout(mdp, start, episodes=100, steps=2, key=jax.random.key(0))
+    print(drawn.rewards.shape)  # (100, 2)
+    ```
+    """
     episodes, steps = count("episodes", episodes), count("steps", steps)
     require_memory(
         (32 + (2 * state_bytes(mdp) if isinstance(mdp, Simulator) else 0)) * episodes * steps,

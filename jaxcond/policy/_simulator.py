@@ -19,11 +19,14 @@ from ._policies import Policy
 
 @final
 class Simulator(eqx.Module):
-    """An environment as two pure JAX functions, with the objective J = E[Σ_{t < horizon} γ^t r_t].
+    """An environment that is given by two pure JAX functions, `reset` and `step`.
 
-    It goes wherever an `MDP` does in `rollout` and `check`. The policy then takes the state. If it
-    returns one array, those are logits and the action is an integer. If it returns a tuple
-    (mean, log deviation), the action is Gaussian and shaped like the mean.
+    Its objective is J = E[Σ_{t < horizon} γ^t r_t]. `rollout` and `check` take it in place of an
+    `MDP`. The exact functions, `train` and `compare` do not.
+
+    The policy takes the state itself. If it returns one array, those are logits and the action is
+    an integer. If it returns a tuple (mean, log deviation), the action is Gaussian and shaped like
+    the mean.
 
     **Arguments:**
 
@@ -32,7 +35,7 @@ class Simulator(eqx.Module):
     - `discount`: γ, from 0 to 1.
     - `horizon`: the most steps that an episode has.
 
-    **Returns:** the process. Nothing is run until it is used.
+    **Example:**
 
     ```python
     import jax

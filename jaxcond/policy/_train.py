@@ -27,7 +27,26 @@ MOST_UPDATES = 10**8
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class PolicyRun:
-    """The trained policy, and the true J at the stored `steps`."""
+    """The result of `policy.train`.
+
+    **Attributes:**
+
+    - `policy`: the policy after the last update.
+    - `steps`: the steps at which J was stored, shape (stored,). The first is 0, and the last is the
+      end of the run.
+    - `objectives`: the exact J at those steps, shape (stored,).
+
+    **Example:**
+
+    ```python
+    import optax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    run = policy.train(mdp, start, optax.sgd(1.0), steps=20)
+    print(f"{run.objectives[0]:.3f} at step {run.steps[0]}")  # 0.125 at step 0
+    ```
+    """
 
     policy: Policy
     steps: Int[np.ndarray, " stored"]
@@ -74,11 +93,42 @@ def train(
     trainable: PyTree | None = None,
     progress: Progress | None = None,
 ) -> PolicyRun:
-    """Ascends with an optax optimizer for `steps` updates, and records the true J.
+    """Trains a policy by gradient ascent, and records the exact objective J on the way.
 
-    Updates are exact unless `episodes` gives a batch size. Then they come from `reinforce`, or from
-    `estimator(policy, episodes, key)`, on episodes of `episode_steps` steps. By default that is at
-    least 256, and enough for the starting policy.
+    Updates are exact unless you give `episodes`. Then each is estimated from a fresh batch.
+
+    **Arguments:**
+
+    - `mdp`: an `MDP`.
+    - `policy`: the policy to start from.
+    - `optimizer`: any of optax's. It gets the negated update, so that it raises J.
+    - `steps`: the number of updates.
+    - `gamma_t`: whether step t of an episode is weighted by γ^t. The default is `True`. It is
+      ignored if you give an `estimator`.
+    - `episodes`: the number of episodes in each batch. By default nothing is sampled.
+    - `episode_steps`: the step at which those episodes are cut. By default it is enough for the
+      starting policy, and at least 256 unless the horizon is shorter.
+    - `estimator`: your own update, `estimator(policy, episodes, key)`, as for `check`. It needs
+      `episodes`. The default is `reinforce`.
+    - `key`: the random key, which is required with `episodes`.
+    - `trainable`: an equinox filter spec that selects the policy's parameters. By default, all its
+      inexact arrays.
+    - `progress`: a function that is called with the steps done and their total.
+
+    **Returns:**
+
+    A `PolicyRun`.
+
+    **Example:**
+
+    ```python
+    import optax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    run = policy.train(mdp, start, optax.sgd(1.0), steps=20)
+    print(run.objectives[-1] > run.objectives[0])  # True
+    ```
     """
     parameters, rest = on_device(split_parameters(policy, trainable))
     mdp, sampled = checked_mdp(mdp), None

@@ -29,9 +29,27 @@ def _first_action(states: int, parameter_of_state: dict[int, int]) -> LinearPoli
 
 
 def not_a_gradient(discount: float = 0.5) -> tuple[MDP, LinearPolicy]:
-    """Two choices in a row, where the update without γ^t has a curl (after Nota and Thomas 2020).
+    """Two choices in a row, on which the update without γ^t is not the gradient of anything.
 
-    The first action leads on from the first state, and pays 1 in the second. The other ends.
+    The first action leads on from the first state, and pays 1 in the second. The other action ends
+    the episode. Each of the two states has its own parameter (after Nota and Thomas 2020).
+
+    **Arguments:**
+
+    - `discount`: γ. The default is 0.5.
+
+    **Returns:**
+
+    The `MDP`, and a `LinearPolicy` that takes both actions equally often.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.not_a_gradient()
+    print(mdp.states, start.weights)  # 3 [0. 0.]
+    ```
     """
     rewards = np.array([[0, 0], [1, 0], [0, 0]])
     mdp = _deterministic([[1, 2], [2, 2], [2, 2]], rewards, discount)
@@ -39,10 +57,28 @@ def not_a_gradient(discount: float = 0.5) -> tuple[MDP, LinearPolicy]:
 
 
 def wrong_direction(discount: float = 0.5) -> tuple[MDP, LinearPolicy]:
-    """One parameter, which the update without γ^t moves downhill (after Nota and Thomas 2020).
+    """A problem with one parameter, which the update without γ^t moves downhill.
 
-    In the first state the first action pays 1. In the second, it pays 100 seven steps later, and
-    the other action pays 2 at once.
+    In the first state, the first action pays 1. In the second state, it pays 100 seven steps later,
+    and the other action pays 2 at once. Both states share the parameter (after Nota and Thomas
+    2020).
+
+    **Arguments:**
+
+    - `discount`: γ. At the default, 0.5, the two updates have opposite signs.
+
+    **Returns:**
+
+    The `MDP`, and a `LinearPolicy` that takes both actions equally often.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.wrong_direction()
+    print(mdp.states, start.weights)  # 10 [0.]
+    ```
     """
     rewards = np.zeros((10, 2))
     rewards[0, 0], rewards[1, 1], rewards[8] = 1, 2, 100
@@ -51,9 +87,27 @@ def wrong_direction(discount: float = 0.5) -> tuple[MDP, LinearPolicy]:
 
 
 def short_corridor(discount: float = 1.0) -> tuple[MDP, LinearPolicy]:
-    """Sutton and Barto's (2018) example 13.1: three look-alike states, the middle one reversed.
+    """A corridor of three states that look alike, in which the best policy is random.
 
-    Each step costs 1, and the first action, "right", has probability σ(θ).
+    Each step costs 1. The actions are "right" and "left", but the middle state reverses them. One
+    parameter θ gives "right" the probability σ(θ). This is example 13.1 of Sutton and Barto (2018).
+
+    **Arguments:**
+
+    - `discount`: γ. The default is 1.
+
+    **Returns:**
+
+    The `MDP`, whose fourth state is the goal, and a `LinearPolicy` with θ = 0.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.short_corridor()
+    print(mdp.states, start.weights)  # 4 [0.]
+    ```
     """
     mdp = _deterministic([[1, 0], [0, 2], [3, 1], [3, 3]], -np.ones((4, 2)), discount)
     return mdp, _first_action(4, {0: 0, 1: 0, 2: 0})
@@ -62,7 +116,27 @@ def short_corridor(discount: float = 1.0) -> tuple[MDP, LinearPolicy]:
 def gridworld(
     discount: float = 0.9, *, size: int = 4, slip: float = 0.1
 ) -> tuple[MDP, TabularPolicy]:
-    """From a corner to the opposite one, which pays 1. A move is random with probability `slip`."""
+    """A square grid, to be crossed from one corner to the opposite one, which pays 1.
+
+    **Arguments:**
+
+    - `discount`: γ. The default is 0.9.
+    - `size`: the number of cells along a side. The default is 4.
+    - `slip`: the probability that a move goes in a random direction. The default is 0.1.
+
+    **Returns:**
+
+    The `MDP`, and a `TabularPolicy` that takes its four actions equally often.
+
+    **Example:**
+
+    ```python
+    from jaxcond import policy
+
+    mdp, start = policy.examples.gridworld(size=3)
+    print(mdp.states, mdp.actions)  # 9 4
+    ```
+    """
     size = count("size", size, least=2, most=10**6)
     slip = positive("slip", slip, or_zero=True, below=1)
     _require_room(size**2, 4)
@@ -84,7 +158,30 @@ def random_mdp(
     stop: float = 0.2,
     key: PRNGKeyArray,
 ) -> tuple[MDP, TabularPolicy]:
-    """Random moves, rewards and logits. A step ends the episode with probability `stop`."""
+    """A problem with random transitions and rewards, which has no symmetry to hide a bug.
+
+    **Arguments:**
+
+    - `discount`: γ. The default is 0.9.
+    - `states`: the number of states, of which the last is terminal. The default is 6.
+    - `actions`: the number of actions. The default is 3.
+    - `stop`: the probability that a step ends the episode. The default is 0.2.
+    - `key`: the random key.
+
+    **Returns:**
+
+    The `MDP`, and a `TabularPolicy` with standard normal logits.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import policy
+
+    mdp, start = policy.examples.random_mdp(key=jax.random.key(0))
+    print(start.logits.shape)  # (6, 3)
+    ```
+    """
     states = count("states", states, least=2, most=10**9)
     actions = count("actions", actions, most=10**9)
     stop, generator = positive("stop", stop, or_zero=True, below=1), host_generator(key)

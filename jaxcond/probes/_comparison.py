@@ -22,10 +22,29 @@ BYTES_PER_ENTRY = 100
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class ComparisonDetails(AbstractDetails):
-    """The entry `where` the two `sides` are furthest apart for its size.
+    """Where the two sides of an identity differ most, for their size.
 
-    `largest_gap` and `scale` are that entry's. `values` has up to 1000 pairs of the sides' values,
-    the worst among them.
+    These are the details of `gradient`, `conservative`, `solves` and `conserved`. An entry is one
+    number that was compared, such as one coordinate of a gradient.
+
+    **Attributes:**
+
+    - `sides`: the names of the two sides, such as `("true", "claimed")`.
+    - `where`: the name of the entry with the largest error, such as `"x[1]"`.
+    - `largest_gap`: the absolute difference between the sides at that entry.
+    - `scale`: the size by which that gap is divided to give the error.
+    - `values`: the values of both sides at up to 1000 entries, shape (2, shown). The worst entry is
+      among them.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import probes
+
+    details = probes.gradient(lambda w: w @ w, lambda w: w, jnp.array([1.0, 2.0])).details
+    print(details.where, details.largest_gap, details.scale)  # x[1] 2.0 4.0
+    ```
     """
 
     sides: tuple[str, str]
@@ -42,8 +61,8 @@ class ComparisonDetails(AbstractDetails):
         axes.set(title="The two sides", xlabel=self.sides[0], ylabel=self.sides[1])
 
     def tables(self) -> list[Table]:
-        facts = {"largest gap": self.largest_gap, "at": self.where, "scale": self.scale}
-        return [Table.of_facts("The comparison", facts)]
+        facts = {"at": self.where, "gap": self.largest_gap, "scale": self.scale}
+        return [Table.of_facts("The worst entry", facts)]
 
 
 def worst_of(errors: np.ndarray, gaps: np.ndarray) -> int:
@@ -105,7 +124,7 @@ class Comparison:
         errors, gaps = np.where(self.is_open, 0, self.errors()), self.gaps()
         details = self._details(sides, worst_of(errors, gaps))
         error, verdict = float(errors.max()), "undecided"
-        reason = f"The largest gap is {error:.3g} of its own scale, at {details.where}."
+        reason = f"The worst entry is off by {error:.3g} times its own scale, at {details.where}."
         is_close = gaps <= self.tolerance * self.scale
         if error > self.tolerance:
             verdict = "breaks"

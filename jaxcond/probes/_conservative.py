@@ -33,15 +33,39 @@ def conservative(
     directions: int = _DIRECTIONS,
     key: PRNGKeyArray | None = None,
 ) -> Report:
-    """Is `field` the gradient of anything near `x`? That is so when its Jacobian J is symmetric.
+    """Checks that a vector field is the gradient of some function near `x`.
 
-    J is compared with Jᵀ at `x` and at three points within 5% of it. `error` is the largest
-    |Jᵢⱼ − Jⱼᵢ| over the larger of that pair; a gap within the pair's rounding passes. Beyond 128
-    coordinates, Jv − Jᵀv for some random `directions` v picks the pairs to compare. The test is
-    local: it does not see a hole in the domain, around which a symmetric field can still circulate.
+    That is so when its Jacobian J is symmetric. J is compared with Jᵀ at `x` and at three points
+    within 5% of it. The report's `error` is the largest |Jᵢⱼ − Jⱼᵢ|, as a share of the larger of
+    that pair. A gap within the pair's rounding passes.
 
-    >>> conservative(lambda v: [-v[1], v[0]], [1.0, 2.0]).verdict
-    'breaks'
+    The test is local. It does not see a hole in the domain, around which a field can circulate
+    although its Jacobian is symmetric.
+
+    **Arguments:**
+
+    - `field`: a function of `x` that returns a pytree like `x`, such as an update rule. JAX must be
+      able to trace it.
+    - `x`: the point, an array or any pytree.
+    - `tolerance`: the largest error that still holds. The default is √ε of the coarsest dtype in
+      `x` and `field`: 3.5e-4 for float32, and 1.5e-8 for float64.
+    - `directions`: beyond 128 coordinates, only the pairs that Jv − Jᵀv points to are compared.
+      This is the number of random vectors v, by default 4.
+    - `key`: the random key for those vectors and the nearby points. By default a fixed one.
+
+    **Returns:**
+
+    A `Report` whose `details` are `ComparisonDetails`.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import probes
+
+    rotation = probes.conservative(lambda v: jnp.array([-v[1], v[0]]), jnp.array([1.0, 2.0]))
+    print(rotation.verdict)  # breaks
+    ```
     """
     return judge_symmetry(field, x, tolerance, directions, key)
 
@@ -93,7 +117,8 @@ def judge_symmetry(
         claim="Near `x`, `field` is the gradient of some function.",
         sides=("J", "Jᵀ"),
         condition="symmetric_jacobian",
-        remedy="Mixed partial derivatives differ, so no function has this field as its gradient.",
+        remedy="Mixed partial derivatives differ, so no function has this field as its gradient. "
+        "Look for a term that only one of the two coordinates has.",
         derivative=derivative,
         is_informative=is_alive,
         vacuous="The field is zero at `x` and around it. Choose another point.",

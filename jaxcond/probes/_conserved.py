@@ -38,16 +38,45 @@ def conserved(
     tolerance: float | None = None,
     key: PRNGKeyArray | None = None,
 ) -> Report:
-    """Does `quantity(state)`, any pytree, stay constant under d(state)/dt = `field(t, state)`?
+    """Checks that a quantity, such as an energy, stays constant under a differential equation.
 
-    Its rate Σᵢ ∂quantity/∂stateᵢ · fieldᵢ is taken at `state`, at three points within 5% of it, and
-    at every step along the flow. The flow is followed from the first of `times` to the last, or by
-    default for up to 2000 adaptive steps from t = 0; the report's claim says how far. `error` is
-    the largest rate of an entry, over the smallest of the terms that should cancel in it. A rate
-    within its own rounding passes.
+    The equation is d(state)/dt = `field(t, state)`, and the probe solves it itself. The quantity's
+    rate of change is Σᵢ ∂quantity/∂stateᵢ · fieldᵢ. That rate is taken at `state`, at three points
+    within 5% of it, and at every step of the solution.
 
-    >>> conserved(lambda v: v @ v, lambda t, v: [-v[1], v[0]], np.ones(2)).verdict
-    'holds'
+    The report's `error` is the largest rate, as a share of the smallest of the terms that should
+    cancel in it. A rate within its own rounding passes.
+
+    **Arguments:**
+
+    - `quantity`: a function of the state that returns an array or a pytree. Each entry must stay
+      constant. JAX must be able to trace it, and `field` too.
+    - `field`: `field(t, state)` returns the state's rate of change, as a pytree like the state.
+    - `state`: where the solution starts, an array or any pytree.
+    - `times`: the solution runs from the earliest of these to the latest. By default it takes up to
+      2000 adaptive steps from t = 0. The report's claim says how far it went.
+    - `tolerance`: the largest error that still holds. The default is √ε of the coarsest dtype in
+      `state` and the functions: 3.5e-4 for float32, and 1.5e-8 for float64.
+    - `key`: the random key for the nearby points. By default a fixed one.
+
+    **Returns:**
+
+    A `Report` whose `details` are `ComparisonDetails`.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import probes
+
+
+    def spring(t, state):
+        return jnp.array([state[1], -state[0]])
+
+
+    report = probes.conserved(lambda v: v @ v, spring, jnp.array([1.0, 2.0]), times=[0.0, 3.0])
+    print(report.verdict)  # holds
+    ```
     """
     point, generator = Point.of("state", state), host_generator(key_or_default(key))
     moments = np.unique(_EARLY_TIMES if times is None else checked_times(times)).astype(np.float64)

@@ -30,15 +30,35 @@ def gradient(
     *,
     tolerance: float | None = None,
 ) -> Report:
-    """Is `claimed(x)` the gradient of the scalar function `f` at `x`?
+    """Checks that `claimed(x)` is the gradient of the scalar function `f` at `x`.
 
-    `error` is the largest gap in a coordinate, over that coordinate's own size. A gap within the
-    coordinate's rounding passes. The default tolerance is √ε of the coarsest dtype in `x`, `f` and
-    `claimed`, which need not be traceable. The values of `f` decide: where its autodiff contradicts
-    them, the condition `derivative_rule` fails.
+    The report's `error` is the largest gap in a coordinate, as a share of that coordinate's own
+    size. A gap within the coordinate's rounding passes. The values of `f` decide what its gradient
+    is. Where `jax.grad` contradicts them, the condition `derivative_rule` fails.
 
-    >>> gradient(lambda w: w @ w, lambda w: 2 * w, np.ones(2)).verdict
-    'holds'
+    **Arguments:**
+
+    - `f`: a function of `x` that returns a scalar. JAX must be able to trace it.
+    - `claimed`: your formula, a function of `x` that returns a pytree like `x`. It need not be
+      traceable.
+    - `x`: the point, an array or any pytree, such as an equinox module. Avoid a stationary point,
+      where nothing can be decided.
+    - `tolerance`: the largest error that still holds. The default is √ε of the coarsest dtype in
+      `x`, `f` and `claimed`: 3.5e-4 for float32, and 1.5e-8 for float64.
+
+    **Returns:**
+
+    A `Report` whose `details` are `ComparisonDetails`.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import probes
+
+    report = probes.gradient(lambda w: w @ w, lambda w: 2 * w, jnp.array([1.0, 2.0]))
+    print(report.verdict)  # holds
+    ```
     """
     point = Point.of("x", x)
     at, size = point.vector, point.vector.size
@@ -86,7 +106,8 @@ def gradient(
         claim="`claimed(x)` is the gradient of `f` at `x`.",
         sides=("true", "claimed"),
         condition="gradient",
-        remedy=f"The claimed gradient differs from the true one.{_multiple(sides.true, supposed)}",
+        remedy=f"The claimed gradient differs from the true one.{_multiple(sides.true, supposed)} "
+        "Look for a lost term, factor or sign.",
         derivative=derivative,
         is_informative=is_informative & (np.abs(sides.true) > sides.allowance),
         vacuous="`x` is a stationary point or a kink, where any multiple of the gradient would "

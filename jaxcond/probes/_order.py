@@ -22,7 +22,25 @@ _LIMIT_LEVEL = 0.002
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class OrderDetails(AbstractDetails):
-    """`exponent` is the fitted p in error ∝ size^p, or `None` where there is no fit."""
+    """The power law that `order` fitted.
+
+    **Attributes:**
+
+    - `sizes`: the size of each measurement, shape (points,). A size appears once for each repeat.
+    - `errors`: the error of each measurement, shape (points,).
+    - `expected`: the exponent that was claimed.
+    - `exponent`: an `Estimate` of p in error ∝ size^p. It is `None` if an error is zero or not
+      finite.
+
+    **Example:**
+
+    ```python
+    from jaxcond import probes
+
+    details = probes.order([0.1, 0.2, 0.4], [0.01, 0.04, 0.16], expected=1).details
+    print(f"{details.exponent.value:.1f}")  # 2.0
+    ```
+    """
 
     sizes: Float[np.ndarray, " points"]
     errors: Float[np.ndarray, " points"]
@@ -51,16 +69,37 @@ def order(
     expected: float,
     tolerance: float = 0.15,
 ) -> Report:
-    """Does the error go as size^`expected`? `errors` may have a trailing axis of repeats.
+    """Checks that measured errors go as size^`expected`, as a method of that order promises.
 
-    `error` is the distance between the fitted and the expected exponent. The claim holds when the
-    fit's whole 95% interval is within `tolerance` of `expected`. It breaks when the fit is further
-    than that and its interval excludes `expected`. An order is a limit, so the quarter of the sizes
-    where the error should be smallest is fitted too. If it leaves the law, the claim breaks; if it
-    alone follows the law, the claim is undecided.
+    It fits a line to the logarithms. The report's `error` is the distance between the fitted
+    exponent and the expected one. The claim holds if the fit's whole 95% interval is within
+    `tolerance` of `expected`. It breaks if the fit is further off than that, and its interval
+    excludes `expected`.
 
-    >>> order([0.1, 0.2, 0.4], [0.01, 0.04, 0.16], expected=2).verdict
-    'holds'
+    An order describes a limit. So with five sizes or more, the quarter of them where the error
+    should be smallest is fitted too. If that part leaves the law, the claim breaks. If it alone
+    follows the law, the verdict is "undecided".
+
+    **Arguments:**
+
+    - `sizes`: positive numbers such as step sizes, widths or sample counts, shape (sizes,). To
+      hold, a claim needs at least three measurements.
+    - `errors`: the magnitude of the error at each size, shape (sizes,) or (sizes, repeats).
+    - `expected`: the claimed exponent, such as 2 for a second-order solver against its step, or
+      −0.5 for a mean against its number of samples.
+    - `tolerance`: how far the exponent may be from `expected`. The default is 0.15.
+
+    **Returns:**
+
+    A `Report` whose `details` are `OrderDetails`.
+
+    **Example:**
+
+    ```python
+    from jaxcond import probes
+
+    print(probes.order([0.1, 0.2, 0.4], [0.01, 0.04, 0.16], expected=2).verdict)  # holds
+    ```
     """
     tolerance, expected = positive("tolerance", tolerance), float(real_array("expected", expected))
     given = np.asarray(listed("sizes", sizes), np.float64)
@@ -96,7 +135,10 @@ def order(
             elif verdict == "breaks" and last.is_within(tolerance, of=expected):
                 verdict = "undecided"
                 reason += f" Towards the limit it is {last.value:.3g}: drop the coarsest sizes."
-    remedy = "The error goes at another order. Rounding or a second source of error can hide it."
+    remedy = (
+        "The error goes at another order. Rounding or a second source of error can hide the true "
+        "one, so look at the plot for a floor. If there is none, check the method."
+    )
     return Report.of(
         topic="probes.order",
         claim=f"The error is proportional to size^{expected:g}.",

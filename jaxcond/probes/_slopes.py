@@ -185,6 +185,7 @@ class Derivative:
             message += f" Autodiff agrees with them without {rules}."
         elif rules and not self.is_plain:
             message += f" Its derivative is set by {rules}."
+        message += " Unless that is intended, mend it before you train with it."
         self._wrong = Condition(False, error, self.tolerance, "assumption", message)
 
     def conditions(self) -> dict[str, Condition]:

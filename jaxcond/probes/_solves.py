@@ -27,14 +27,33 @@ def solves(
     *,
     tolerance: float | None = None,
 ) -> Report:
-    """Does `solution(t)` satisfy d(state)/dt = `field(t, state)` at these times?
+    """Checks that a formula solves the differential equation d(state)/dt = `field(t, state)`.
 
-    `error` is the largest gap between the two sides, in any coordinate at any time, over the size
-    of the field there. A gap within that entry's rounding passes. The values of `solution` decide
-    what its derivative is. The initial condition is not part of the claim.
+    The report's `error` is the largest gap between the two sides, in any coordinate at any time. It
+    is a share of the field's size there. A gap within that entry's rounding passes. The values of
+    `solution` decide what its derivative is. The initial condition is not part of the claim.
 
-    >>> solves(jax.numpy.exp, lambda t, a: a, [0.0, 1.0, 2.0]).verdict
-    'holds'
+    **Arguments:**
+
+    - `solution`: your formula. It maps one scalar time to the state, an array or any pytree. JAX
+      must be able to trace it, and `field` too.
+    - `field`: `field(t, state)` returns the state's rate of change, as a pytree like the state.
+    - `times`: the times at which the two sides are compared, shape (times,).
+    - `tolerance`: the largest error that still holds. The default is √ε of the coarsest dtype in
+      `times` and the functions: 3.5e-4 for float32, and 1.5e-8 for float64.
+
+    **Returns:**
+
+    A `Report` whose `details` are `ComparisonDetails`.
+
+    **Example:**
+
+    ```python
+    import jax.numpy as jnp
+    from jaxcond import probes
+
+    print(probes.solves(jnp.exp, lambda t, a: a, [0.0, 1.0, 2.0]).verdict)  # holds
+    ```
     """
     given = checked_times(times)
     moments, forward = given.astype(np.float64)[:, None], np.ones(1)

@@ -25,13 +25,44 @@ if TYPE_CHECKING:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class UnbiasedDetails(AbstractDetails):
-    """`mean` and `standard_error` are flat vectors, in the order of the pytree's leaves.
+    """What `unbiased` measured on an estimator's samples.
 
-    `bias` is ‖mean − exact‖/`scale`, and `noise` is what sampling alone adds to it, typically.
-    `running_errors` has that error after `running_counts` samples. `where` names the coordinate
-    that is most clearly off. `multiple` is the mean's component along `exact`, in units of `exact`:
-    the factor that `up_to_scale` leaves free. Where `exact` is a second estimator, `reference` is
-    its sample mean and `reference_error` the standard error of that.
+    Vectors are flat, in the order of the pytree's leaves.
+
+    **Attributes:**
+
+    - `samples`: how many were drawn.
+    - `mean`: their mean, shape (size,).
+    - `standard_error`: the standard error of that mean, shape (size,).
+    - `scale`: ‖exact‖, or the estimator's own spread if `exact` is zero.
+    - `bias`: an `Estimate` of ‖mean − exact‖/`scale`. With `up_to_scale`, the factor is divided out
+      first.
+    - `noise`: the typical value of `bias` for an estimator that has none, from sampling alone.
+    - `multiple`: an `Estimate` of the mean's component along `exact`, in units of `exact`. It is
+      the factor that `up_to_scale` leaves free, or `None` if it cannot be estimated. Against a
+      fixed value and without `up_to_scale`, it uses only the second half of the samples.
+    - `p_value`: the p-value of the hypothesis that there is no bias. A bias within the tolerance
+      can make it small too.
+    - `where`: the name of the coordinate that is most clearly off.
+    - `running_counts`: growing numbers of samples, shape (points,).
+    - `running_errors`: the value of `bias` after each of those, shape (points,).
+    - `reference`: the sample mean of `exact`, if that is a second estimator. Otherwise `None`.
+    - `reference_error`: the standard error of `reference`, or `None`.
+
+    **Example:**
+
+    ```python
+    import jax
+    from jaxcond import probes
+
+
+    def noisy(key):
+        return 3 + jax.random.normal(key, (2,))
+
+
+    details = probes.unbiased(noisy, [1.0, 1.0], samples=4000, key=jax.random.key(0)).details
+    print(details.mean.round(), round(details.multiple.value))  # [3. 3.] 3
+    ```
     """
 
     samples: int
@@ -68,6 +99,7 @@ class UnbiasedDetails(AbstractDetails):
 
     @staticmethod
     def of_comparison(comparison: Comparison) -> "UnbiasedDetails":
+        """Internal: the details of a check against a second estimator, or up to a factor."""
         own, reference = comparison.draws.whole, comparison.reference
         return dataclasses.replace(
             UnbiasedDetails.of(comparison.survey),
@@ -82,7 +114,12 @@ class UnbiasedDetails(AbstractDetails):
         return [self._draw] if np.any(self.running_errors > 0) else []
 
     def convergence(self) -> tuple[np.ndarray, np.ndarray]:
-        """The running counts and errors that a logarithmic axis can show."""
+        """Gives the running errors that a logarithmic axis can show.
+
+        **Returns:**
+
+        `running_counts` and `running_errors`, at the points where the error is positive and finite.
+        """
         shown = (self.running_errors > 0) & np.isfinite(self.running_errors)
         return self.running_counts[shown], self.running_errors[shown]
 
@@ -120,31 +157,36 @@ def unbiased(
     chunk: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Is the mean of `estimator(key)` equal to `exact`?
+    """Checks that the mean of a random estimator equals an exact value.
 
-    The claim breaks when, at `level`, the whole vector or any one coordinate is off by more than
-    `tolerance` of its own exact value. It holds when no coordinate is, and the samples bound the
-    bias of the whole, of each leaf and of each coordinate. Otherwise it is undecided, as it is
-    where a coordinate showed too few events.
+    The claim breaks if the whole vector, or any one coordinate, is significantly further off than
+    `tolerance` of its own exact value. It holds if the samples bound the bias of the whole, of each
+    leaf and of each coordinate. Otherwise it is undecided, and the reason says what is missing.
 
-    `error` is ‖sample mean − exact‖/‖exact‖; where `exact` is zero, the estimator's own spread
-    divides instead. If that is within the tolerance and a coordinate breaks, `error` is that
-    coordinate's.
+    The report's `error` is ‖sample mean − exact‖/‖exact‖. If `exact` is zero, the estimator's own
+    spread divides instead. If only one coordinate breaks, `error` is that coordinate's.
 
     **Arguments:**
 
-    - `estimator`: a traceable function of a random key, which returns an array or a pytree.
-    - `exact`: the value that its mean should have, or a second estimator whose mean that is. The
-      second is drawn with independent keys, and its sampling error enters the verdict.
+    - `estimator`: a function of a random key that returns one sample, an array or a pytree. JAX
+      must be able to trace it.
+    - `exact`: the value that the mean should have. It may also be a second estimator that you
+      trust. That one is drawn with independent keys, and its noise enters the verdict.
     - `samples`: how many to draw, from each estimator.
     - `key`: the random key.
-    - `up_to_scale`: ask only whether the mean is a positive multiple of `exact`. `error` is then
-      the sine of the angle between them, or 1 if the factor is not positive.
-    - `tolerance`, `level`: the relative bias allowed, and the false-alarm rate.
-    - `chunk`: how many samples are drawn at once.
-    - `progress`: called with the samples drawn and their total.
+    - `up_to_scale`: if `True`, any positive multiple of `exact` holds. `error` is then the sine of
+      the angle between the two, or 1 if the factor is not positive. The default is `False`.
+    - `tolerance`: the largest error that still holds. The default is 0.05.
+    - `level`: how often the verdict may be "breaks" wrongly. The default is 0.01.
+    - `chunk`: how many samples are drawn at once. By default it follows from the size of a sample.
+      Lower it if the estimator needs much memory.
+    - `progress`: a function that is called with the samples drawn and their total.
 
-    **Returns:** a `Report`. `details.multiple` is the factor.
+    **Returns:**
+
+    A `Report` whose `details` are `UnbiasedDetails`.
+
+    **Example:**
 
     ```python
     import jax
@@ -155,9 +197,7 @@ def unbiased(
         return 3 + jax.random.normal(key, (2,))
 
 
-    key = jax.random.key(0)
-    report = probes.unbiased(noisy, [1.0, 1.0], samples=4000, key=key, up_to_scale=True)
-    print(report.verdict)  # holds
+    print(probes.unbiased(noisy, [3.0, 3.0], samples=4000, key=jax.random.key(0)).verdict)  # holds
     ```
     """
     if not callable(estimator):
@@ -183,9 +223,9 @@ def unbiased(
         draws = Draws.of(sampler, progress)
         comparison = Comparison.of(draws, target, reference, up_to_scale=bool(up_to_scale))
         finding, details = comparison.judge(level), UnbiasedDetails.of_comparison(comparison)
-    remedy = f"The mean is off, most clearly at {details.where}."
+    remedy = f"The mean is off, most clearly at {details.where}. Look for a lost term or factor."
     if up_to_scale:
-        remedy = f"The mean points another way. {finding.reason}"
+        remedy = "The mean points another way. Look for a lost term or sign."
     wanted = "the exact value" if reference is None else "the second estimator's mean"
     wanted = f"a positive multiple of {wanted}" if up_to_scale else wanted
     return Report.of(

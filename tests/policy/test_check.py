@@ -53,7 +53,8 @@ def test_without_gamma_t_there_is_a_curl_or_a_descent():
     assert (report.verdict, report.failed) == ("breaks", ("unbiased", "conservative"))
     assert (report.error, report.details.asymmetry) == pytest.approx((0.5**0.5, 1 / 32))
     assert report.details.cosine == pytest.approx(3 / 10**0.5)
-    assert str(report).count("relative bias") == 1 and "against the exact update" in str(report)
+    text = report.text(verbose=True)
+    assert text.count("relative bias") == 1 and "against the exact update" in text
     report = policy.check(*examples.wrong_direction(), gamma_t=False)
     assert report.failed == ("unbiased", "ascends") and report.details.cosine == -1
 
