@@ -1,10 +1,12 @@
 """A traced function as a flat list of steps, which can be inspected and run with changes."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
+import jax
 from jax.extend import core
 from jax.extend.core import primitives
 from jaxtyping import Array
@@ -88,6 +90,11 @@ class Program:
         slot = Slot(variable.aval)
         self.constants[slot] = value
         return slot
+
+
+def plain_softmax() -> contextlib.AbstractContextManager:
+    """For tracing. Newer versions of JAX hide a softmax's steps behind a derivative rule."""
+    return jax.softmax_custom_jvp(False)
 
 
 def _size(aval: Any) -> int:

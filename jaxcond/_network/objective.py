@@ -19,7 +19,7 @@ Loss = Callable[[Array, Array], Float[Array, ""]]
 Outputs = Float[Array, "examples *outputs"]
 
 
-def half_squared_error(f: Outputs, y: Array) -> Float[Array, ""]:
+def half_squared_error(f: Any, y: Any) -> Float[Array, ""]:
     return ((f - y) ** 2).sum() / 2
 
 

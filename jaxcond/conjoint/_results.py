@@ -91,7 +91,8 @@ class CheckDetails(AbstractDetails):
                 axes.text(column, row, f"{self.table[row, column]:.4g}", bbox=box, **style)
         arrow = {"arrowstyle": "->", "color": "red", "linewidth": 2, "shrinkA": 12, "shrinkB": 12}
         for lower, higher, _ in self.certificate or []:
-            axes.annotate("", higher[::-1], lower[::-1], arrowprops=arrow, zorder=2)
+            head, tail = ((column, row) for row, column in (higher, lower))
+            axes.annotate("", head, tail, arrowprops=arrow, zorder=2)
         name_ticks(axes.xaxis, self.columns)
         name_ticks(axes.yaxis, self.rows)
         axes.set_title("The certificate, from lower to higher" if self.certificate else "The table")

@@ -4,7 +4,7 @@ SciPy takes the steps, since tracing a solver in JAX takes longer than the rest 
 """
 
 from collections.abc import Iterator
-from typing import final
+from typing import Any, final
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ _FROM_NODES = np.linalg.inv(np.vander(_NODES))
 
 
 @filter_jit
-def _slope(dynamics: Dynamics, like: DeepLinear, point: Point) -> Array:
+def _slope(dynamics: Dynamics, like: DeepLinear, point: Any) -> Array:
     return -ravel_pytree(dynamics.gradient(ravel_pytree(like)[1](point)))[0]
 
 
@@ -49,7 +49,7 @@ class Flow:
         self._point: Point | None = np.concatenate(jax.tree.leaves(model), axis=None, dtype=float)
         self._smallest, self._step, self._modes = smallest, np.inf, dynamics.left.shape[1]
         with float64_scope():
-            self._problem = jax.device_put((dynamics, model))
+            self._problem: tuple[Dynamics, DeepLinear] = jax.device_put((dynamics, model))
 
     def advance(self, times: Float[np.ndarray, " times"]) -> Float[np.ndarray, "times modes"]:
         """The strengths at `times`, the first of which is now. Infinite once the solver fails."""

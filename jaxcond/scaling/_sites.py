@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import primitives
 
-from .._jaxpr.program import Program, Slot, Step
+from .._jaxpr.program import Program, Slot, Step, plain_softmax
 from .._jaxpr.walks import CUSTOM_RULES, is_inexact, scan_counts
 from .._network.network import Network
 from .._network.parameters import is_key
@@ -422,5 +422,6 @@ def _scope(
 
     origins = [Origin(parameters=frozenset([number])) for number in range(len(types))]
     origins += [Origin(scalar=array.scalar) for array in arrays]
-    traced = jax.make_jaxpr(outputs)(types, [array.type for array in arrays], x)
+    with plain_softmax():
+        traced = jax.make_jaxpr(outputs)(types, [array.type for array in arrays], x)
     return Scope(traced, [*origins, DATA])

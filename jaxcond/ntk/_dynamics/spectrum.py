@@ -15,8 +15,10 @@ from jaxtyping import Float
 
 from ..._device.precision import AnyArray, epsilon
 
-Values = Float[AnyArray, " modes"]
-PerTime = Float[AnyArray, "times modes"]
+# Of either library, whichever the caller gave.
+Either = Any
+Values = Float[Either, " modes"]
+PerTime = Float[Either, "times modes"]
 
 
 @final
@@ -24,36 +26,36 @@ class Spectrum(eqx.Module):
     """Eigenpairs in ascending order. Values that rounding cannot tell from 0 are exactly 0."""
 
     values: Values
-    vectors: Float[AnyArray, "rows modes"]
-    most_negative: Float[AnyArray, ""]
+    vectors: Float[Either, "rows modes"]
+    most_negative: Float[Either, ""]
 
     @staticmethod
-    def of(kernel: Float[AnyArray, "rows rows"]) -> "Spectrum":
+    def of(kernel: Float[Either, "rows rows"]) -> "Spectrum":
         xp = _library(kernel)
         values, vectors = xp.linalg.eigh((kernel + kernel.T) / 2)
         resolution = Spectrum(values, vectors, values[0]).resolution
         return Spectrum(xp.where(values > resolution, values, 0), vectors, values[0])
 
     @property
-    def resolution(self) -> Float[AnyArray, ""]:
+    def resolution(self) -> Float[Either, ""]:
         """A negative eigenvalue shows rounding too, as in a kernel that was cast to float64."""
         share = max(4, math.sqrt(len(self.values))) * epsilon(self.values.dtype)
         return _library(self.values).maximum(share * self.values[-1], -2 * self.most_negative)
 
-    def coordinates(self, outputs: AnyArray) -> Float[AnyArray, "modes columns"]:
+    def coordinates(self, outputs: AnyArray) -> Float[Either, "modes columns"]:
         """An (N, N) kernel acts on each output alone, and an (N·O, N·O) one on all at once."""
         return self.vectors.T @ outputs.reshape(len(self.vectors), -1)
 
     def combine(
-        self, factors: PerTime, coordinates: Float[AnyArray, "modes columns"]
-    ) -> Float[AnyArray, "times rows columns"]:
+        self, factors: PerTime, coordinates: Float[Either, "modes columns"]
+    ) -> Float[Either, "times rows columns"]:
         return along(self.vectors, factors, coordinates)
 
-    def condition_number(self) -> Float[AnyArray, ""]:
+    def condition_number(self) -> Float[Either, ""]:
         xp, smallest = _library(self.values), self.values[0]
         return xp.where(smallest > 0, self.values[-1] / _nonzero(smallest), xp.inf)
 
-    def unlearnable(self, residual: AnyArray) -> Float[AnyArray, ""]:
+    def unlearnable(self, residual: AnyArray) -> Float[Either, ""]:
         """The share of the squared residual that lies in the null space."""
         xp = _library(self.values)
         energy = xp.sum(self.coordinates(residual) ** 2, axis=1)
@@ -61,10 +63,10 @@ class Spectrum(eqx.Module):
 
 
 def along(
-    vectors: Float[AnyArray, "rows modes"],
+    vectors: Float[Either, "rows modes"],
     factors: PerTime,
-    coordinates: Float[AnyArray, "modes columns"],
-) -> Float[AnyArray, "times rows columns"]:
+    coordinates: Float[Either, "modes columns"],
+) -> Float[Either, "times rows columns"]:
     """The sum of the vectors, each times its coordinates and its factor at each time."""
     weights = factors[:, :, None] * coordinates[None]
     return _library(weights).einsum("rm,tmc->trc", vectors, weights, optimize=True)
@@ -86,7 +88,7 @@ class AbstractClock(eqx.Module):
         """The share of each direction's residual that is gone."""
 
     @abc.abstractmethod
-    def series(self) -> tuple[Float[AnyArray, " times"], Float[AnyArray, " times"]]:
+    def series(self) -> tuple[Float[Either, " times"], Float[Either, " times"]]:
         """a and b in learned ≈ aλ − bλ² near λ = 0."""
 
     def dual(self, values: Values) -> PerTime:
@@ -102,7 +104,7 @@ class AbstractClock(eqx.Module):
 
 @final
 class Flow(AbstractClock):
-    times: Float[AnyArray, " times"]
+    times: Float[Either, " times"]
 
     def learned(self, values: Values) -> PerTime:
         xp = _library(values)
@@ -117,8 +119,8 @@ class Flow(AbstractClock):
 
 @final
 class Descent(AbstractClock):
-    steps: Float[AnyArray, " times"]
-    learning_rate: Float[AnyArray, ""]
+    steps: Float[Either, " times"]
+    learning_rate: Float[Either, ""]
 
     def learned(self, values: Values) -> PerTime:
         xp = _library(values)
@@ -139,4 +141,4 @@ class Modes(eqx.Module):
     """A spectrum, with the kernel's test rows applied to its vectors."""
 
     spectrum: Spectrum
-    test: Float[AnyArray, "test_rows modes"]
+    test: Float[Either, "test_rows modes"]

@@ -17,7 +17,7 @@ from jax.extend.core import primitives
 from jaxtyping import Array, Float
 
 from ..._jaxpr.compiling import filter_jit
-from ..._jaxpr.program import Program, Slot, Step
+from ..._jaxpr.program import Program, Slot, Step, plain_softmax
 from ..._network.network import Network
 from ..._stats.estimate import Estimate
 from ..._training.networks import Networks
@@ -158,7 +158,8 @@ def _read(network: Network, example: Array) -> tuple[Program, list[_Softmax]]:
     def run(*arguments: Array) -> Array:
         return network.at(structure.unflatten(arguments[:-1]))(arguments[-1])
 
-    program = Program(jax.make_jaxpr(run)(*leaves, example))
+    with plain_softmax():
+        program = Program(jax.make_jaxpr(run)(*leaves, example))
     trained, from_input = set(program.arguments[:-1]), {program.arguments[-1]}
     head_sizes: dict[Slot, int] = {}
     found = []
