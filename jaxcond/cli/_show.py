@@ -39,7 +39,8 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     console, tenths_shown = Console(stderr=True), 0
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    bar = Progress(console=console, transient=True)
+    with bar if console.is_terminal else contextlib.nullcontext():
         task = bar.add_task(description, total=None)
 
         def update(done: int, total: int) -> None:

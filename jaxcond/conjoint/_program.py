@@ -148,7 +148,9 @@ def _minima(rows: Any, costs: Float[np.ndarray, "costs size"]) -> Float[np.ndarr
         if result.status == _SOLVED:
             return result.x[is_last]
         if copies == 1:
-            return np.array([-np.inf if result.status == _INFEASIBLE else np.nan])
+            # SciPy 1.14 gives no status for a cost on a value that nothing constrains.
+            is_free = costs[0, np.ravel(abs(rows).sum(axis=1)) == 0].any()
+            return np.array([-np.inf if result.status == _INFEASIBLE or is_free else np.nan])
     return np.concatenate([_minima(rows, half) for half in np.array_split(costs, 2)])
 
 
